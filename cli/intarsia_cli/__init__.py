@@ -1,0 +1,1 @@
+"""The `intarsia` command."""

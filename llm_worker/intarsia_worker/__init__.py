@@ -1,0 +1,1 @@
+"""The LLM worker: claims jobs, splices embeddings and decodes."""

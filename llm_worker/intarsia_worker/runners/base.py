@@ -1,0 +1,49 @@
+"""What the engine asks of a decoder back end."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from intarsia.tensors import FloatArray, IntArray
+from intarsia_worker.sampler import Draw, Sampled, sample
+
+
+@dataclass(frozen=True)
+class StepBatch:
+    """One step's tokens: the chunks of several sequences, end to end.
+
+    Token `i` of a sequence has its keys and values in slot `i % block_size` of its block number
+    `i // block_size`. Slots from `past_lens` on may hold anything and are overwritten. Blocks that
+    lie wholly before `past_lens` may be shared with other sequences and are only read.
+    """
+
+    token_ids: IntArray  # [tokens]
+    splice_rows: IntArray  # [spliced], the tokens whose embedding is given
+    splice_values: FloatArray  # [spliced, embedding_width]
+    positions: IntArray  # [axes, tokens], only for models that compute their own rotation
+    rope_angles: FloatArray  # [tokens, head_size / 2], in radians
+    query_scales: FloatArray  # [tokens], multiplies each query
+    past_lens: IntArray  # [sequences], tokens already in the pool
+    token_starts: IntArray  # [sequences + 1], where each chunk begins among the tokens
+    block_ids: IntArray  # each sequence's ceil((past + chunk) / block_size) blocks, end to end
+    block_starts: IntArray  # [sequences + 1], where each sequence begins in block_ids
+    logit_rows: IntArray  # the tokens whose logits are wanted, ascending; may be empty
+
+
+class Runner(ABC):
+    """A decoder and its paged KV pool. One thread calls it, and it releases the GIL while it computes."""
+
+    name: str  # a value of the `backend` setting
+    device: str
+    precision: str
+    block_size: int
+    num_blocks: int
+    can_speculate: bool = True
+
+    @abstractmethod
+    def logits(self, batch: StepBatch) -> FloatArray:
+        """Write the batch's keys and values. Returns [logit rows, vocabulary], valid until the next call."""
+
+    def step(self, batch: StepBatch, draws: Sequence[Draw]) -> list[Sampled]:
+        """Run the batch and pick a token for each logit row. Accelerators override this to sample there."""
+        return sample(self.logits(batch), draws)

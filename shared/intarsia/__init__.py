@@ -1,0 +1,1 @@
+"""Intarsia: a serving stack for vision-language models."""

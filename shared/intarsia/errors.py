@@ -1,0 +1,94 @@
+"""Typed errors. Each has a stable code, so it keeps its type across Redis, gRPC and HTTP."""
+
+from typing import ClassVar
+
+_BY_CODE: dict[str, type["IntarsiaError"]] = {}
+
+
+class IntarsiaError(Exception):
+    """A failure whose message is one line, fit to show to a user."""
+
+    code: ClassVar[str] = "internal_error"
+
+    def __init__(self, message: str, param: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.param = param
+
+    def __init_subclass__(cls) -> None:
+        _BY_CODE.setdefault(cls.code, cls)
+
+
+class ConfigError(IntarsiaError):
+    """A setting, model or device that cannot work."""
+
+    code = "bad_configuration"
+
+
+class InvalidRequest(IntarsiaError):
+    """The request itself is at fault, so sending it again cannot help."""
+
+    code = "invalid_request"
+
+
+class ImageError(InvalidRequest):
+    """An image could not be fetched or decoded, or is past a limit."""
+
+    code = "bad_image"
+
+
+class PromptTooLong(InvalidRequest):
+    code = "context_length_exceeded"
+
+
+class NotFound(IntarsiaError):
+    code = "not_found"
+
+
+class Conflict(IntarsiaError):
+    """An idempotency key was already used for another request."""
+
+    code = "conflict"
+
+
+class QueueFull(IntarsiaError):
+    code = "queue_full"
+
+
+class Unavailable(IntarsiaError):
+    """Redis or a service is unreachable or overloaded; a later try may work."""
+
+    code = "unavailable"
+
+
+class UnknownFormat(IntarsiaError):
+    """Stored data is damaged, or has a format version that this release does not know."""
+
+    code = "unknown_format"
+
+
+class JobCancelled(IntarsiaError):
+    code = "cancelled"
+
+
+class DeadlineExceeded(IntarsiaError):
+    code = "deadline_exceeded"
+
+
+class JobCrashed(IntarsiaError):
+    """Workers kept dying on this job."""
+
+    code = "job_crashed"
+
+
+def error_from_code(code: str, message: str, param: str = "") -> IntarsiaError:
+    return _BY_CODE.get(code, IntarsiaError)(message, param)
+
+
+def prompt_too_long(num_tokens: int, limit: int) -> PromptTooLong:
+    """`limit` is the longest prompt that leaves room for one answer token."""
+    return PromptTooLong(
+        f"the prompt has {num_tokens} tokens, images included, and the limit is {limit} "
+        f"(a context of {limit + 1}, less one for the answer)",
+        "messages",
+    )

@@ -1,0 +1,129 @@
+"""What the services know about a model family. Facts and arithmetic only: no torch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from intarsia.checkpoint import Checkpoint
+from intarsia.tensors import FloatArray, IntArray
+from intarsia.v1.common_pb2 import Detail
+from intarsia.v1.vision_pb2 import ImageLayout
+
+
+@dataclass(frozen=True)
+class DecoderSpec:
+    """A pre-norm decoder with RMSNorm, half-split rotary attention and a SwiGLU MLP."""
+
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    norm_eps: float
+    rope_base: float
+    max_positions: int
+    qkv_bias: bool = False
+    qk_norm: bool = False  # RMSNorm on each head's query and key, before the rotation
+    tied_head: bool = False
+    deepstack_layers: int = 0  # image features are added to the output of this many first layers
+
+    @property
+    def embedding_width(self) -> int:
+        """Columns in an image's embedding: the input rows, then each deep-stack layer's."""
+        return self.hidden_size * (1 + self.deepstack_layers)
+
+
+@dataclass(frozen=True)
+class Resize:
+    width: int
+    height: int
+    resample: int  # a Pillow filter
+
+
+@dataclass(frozen=True)
+class Crop:
+    left: int
+    top: int
+    right: int
+    bottom: int
+
+
+@dataclass(frozen=True)
+class PiecePlan:
+    offset: int  # of the piece's first row in ImagePlan.token_ids
+    rows: int
+    steps: tuple[Resize | Crop, ...]  # from the decoded image to the tower's pixels; the first resizes
+
+
+@dataclass(frozen=True)
+class ImagePlan:
+    """The one source of truth for how an image becomes tokens."""
+
+    token_ids: tuple[int, ...]  # replace the span, its tags included
+    pieces: tuple[PiecePlan, ...]
+    grid: tuple[int, int]  # rows and columns, as in ImageLayout
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Rotary positions of one prompt and of the tokens that follow it."""
+
+    prompt_positions: IntArray  # [axes, prompt tokens]; one axis, or three (time, row, column)
+    frequencies: FloatArray  # [head_size / 2]
+    frequency_axes: IntArray  # [head_size / 2], the axis that each frequency reads
+    logn_after: int = 0  # if set, queries past this many tokens are scaled by log(position) / log(this)
+
+
+class Family(ABC):
+    """One loaded model: its family's rules with its checkpoint's numbers."""
+
+    name: ClassVar[str]  # also names the module in intarsia_vision.towers
+
+    decoder: DecoderSpec
+    span_start_id: int
+    stop_token_ids: frozenset[int]
+
+    # For each tower input, the axes whose length varies, by name. Pieces share a batch only if
+    # every input has an axis 0 named "batch".
+    tower_axes: ClassVar[dict[str, dict[int, str]]]
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+
+    @abstractmethod
+    def decoder_weights(self) -> Iterator[tuple[str, NDArray[Any]]]:
+        """The decoder's tensors one at a time, in the checkpoint's dtype and in any order.
+
+        Names: `embed_tokens.weight`, `norm.weight`, `lm_head.weight` (unless tied), and under
+        `layers.N.`: `input_layernorm.weight`, `post_attention_layernorm.weight`,
+        `self_attn.{q,k,v,o}_proj.weight`, `self_attn.{q,k,v}_proj.bias`, `self_attn.{q,k}_norm.weight`
+        and `mlp.{gate,up,down}_proj.weight`. Matrices are [out, in].
+        """
+
+    @abstractmethod
+    def plan_image(self, width: int, height: int, detail: Detail.ValueType, max_pixels: int) -> ImagePlan:
+        """`max_pixels` is 0 where the request sets none."""
+
+    @abstractmethod
+    def tower_inputs(self, pixels: NDArray[np.uint8]) -> dict[str, NDArray[Any]]:
+        """The tower's arguments, in order, for one piece's [height, width, 3] pixels."""
+
+    @abstractmethod
+    def sample_piece_sizes(self) -> list[tuple[int, int]]:
+        """Width and height of a few valid pieces, for exports and self-checks."""
+
+    def rotary(self, num_prompt_tokens: int, images: Sequence[ImageLayout]) -> Rotary:
+        positions = np.arange(num_prompt_tokens, dtype=np.int32)[None]
+        frequencies = rope_frequencies(self.decoder.rope_base, self.decoder.head_size)
+        return Rotary(positions, frequencies, np.zeros(len(frequencies), np.int32))
+
+
+def rope_frequencies(base: float, head_size: int) -> FloatArray:
+    exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
+    return (1 / np.float32(base) ** exponents).astype(np.float32)

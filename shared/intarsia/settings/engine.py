@@ -1,0 +1,25 @@
+from pydantic import BaseModel, Field
+
+
+class EngineSettings(BaseModel):
+    """Worker"""
+
+    max_model_len: int | None = Field(
+        default=None,
+        ge=2,
+        description="Tokens of prompt and answer together. Default: the model's limit or the KV pool's size.",
+    )
+    max_sequences: int = Field(default=64, gt=0, description="Choices that a worker decodes at once.")
+    max_step_tokens: int = Field(default=512, gt=0, description="Tokens in one step, so the largest chunk.")
+    step_target_ms: float = Field(
+        default=60, gt=0, description="While streams run, prefill chunks shrink to keep a step this short."
+    )
+    speculative_tokens: int = Field(
+        default=4, ge=0, le=16, description="Tokens drafted by prompt look-up in one step; 0 turns it off."
+    )
+    image_wait_seconds: float = Field(
+        default=30, gt=0, description="How long a worker holds a job with no encoder before it requeues it."
+    )
+    engine_timeout_seconds: float = Field(
+        default=120, gt=0, description="A step that takes longer counts as hung, and the worker exits."
+    )

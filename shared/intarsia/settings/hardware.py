@@ -1,0 +1,30 @@
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+
+class HardwareSettings(BaseModel):
+    """Hardware"""
+
+    device: str = Field(
+        default="auto",
+        pattern=r"^(auto|cpu|(cuda|xpu|kunlun)(:\d+)?)$",
+        description="auto, cpu, cuda, xpu or kunlun; `cuda:1` picks one of several.",
+    )
+    backend: Literal["auto", "native", "openvino", "torch"] = Field(
+        default="auto", description="What runs the decoder."
+    )
+    encoder: Literal["auto", "tensorrt", "openvino", "torch"] = Field(
+        default="auto", description="What runs the vision tower."
+    )
+    precision: Literal["auto", "fp32", "fp16", "bf16", "int8", "int4"] = Field(
+        default="auto", description="The type of the weights. auto is int8 on a CPU and 16-bit elsewhere."
+    )
+    kv_cache_mb: int | None = Field(
+        default=None,
+        gt=0,
+        description="MiB for a worker's KV pool. Default: 1024 on a CPU, and what is free on an accelerator.",
+    )
+    threads: int | None = Field(
+        default=None, gt=0, description="Compute threads of one process. Default: the cores allowed."
+    )

@@ -1,0 +1,23 @@
+from pathlib import Path
+from typing import Literal
+
+from platformdirs import user_data_path
+from pydantic import BaseModel, Field
+
+
+class StackSettings(BaseModel):
+    """Processes"""
+
+    host: str = Field(default="127.0.0.1", description="The address that HTTP and gRPC listen on.")
+    workers: int = Field(default=1, ge=0, description="LLM workers in a local stack.")
+    encoders: int = Field(default=1, ge=0, description="Vision services in a local stack.")
+    data_dir: Path = Field(
+        default_factory=lambda: user_data_path("intarsia"),
+        description="Where a local stack's Redis keeps its data. Default: the user's data folder.",
+    )
+    drain_seconds: float = Field(
+        default=10, ge=0, description="After SIGTERM, how long a process may work on what it has."
+    )
+    log_level: Literal["debug", "info", "warning", "error"] = Field(
+        default="info", description="The least level that is logged."
+    )

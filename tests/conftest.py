@@ -1,0 +1,24 @@
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+
+pytest_plugins = [
+    name for name in ("tests.support.fixtures", "tests.support.model_fixtures") if find_spec(name)
+]
+
+# A developer's own settings must not reach the services under test.
+for name in [name for name in os.environ if name.startswith("INTARSIA_") and name != "INTARSIA_CACHE_DIR"]:
+    del os.environ[name]
+
+
+@pytest.fixture(scope="session")
+def shared_images():
+    """The folder with `photos/` and `formats/`, which is not part of the repository."""
+    folder = ROOT.parent / "shared" / "images"
+    if not folder.is_dir():
+        pytest.skip("needs the sample images in ../shared/images")
+    return folder

@@ -1,0 +1,1 @@
+"""The vision service: turns images into embeddings in the cache Redis."""
