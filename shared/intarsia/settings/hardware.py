@@ -28,3 +28,17 @@ class HardwareSettings(BaseModel):
     threads: int | None = Field(
         default=None, gt=0, description="Compute threads of one process. Default: the cores allowed."
     )
+    kv_precision: Literal["auto", "u8", "f16", "f32"] = Field(
+        default="auto",
+        description="OpenVINO's KV type. auto is u8 with integer weights, else as wide as the weights.",
+    )
+    openvino_device: str = Field(
+        default="CPU", pattern=r"^(CPU|GPU(\.\d+)?)$", description="Where OpenVINO runs: CPU, GPU or GPU.1."
+    )
+    graphs: bool = Field(default=True, description="Replay decode steps as graphs where the device has them.")
+    encoder_reserve: float | None = Field(
+        default=None,
+        ge=0,
+        lt=1,
+        description="Share of a device that the KV pool leaves free. Default: 0.01 with TensorRT, else 0.04.",
+    )
