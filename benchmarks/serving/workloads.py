@@ -1,0 +1,268 @@
+"""What one round of each workload sends and times."""
+
+import asyncio
+import random
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count, pairwise
+
+from benchmarks.serving.client import Answer
+from benchmarks.serving.config import BenchmarkError
+from benchmarks.serving.inputs import LabelledQuestion, Pictures, image_question, writing_prompt
+from benchmarks.serving.process import ProcessTree
+from benchmarks.serving.results import ServerResult
+from benchmarks.serving.server import Server
+
+REQUESTS_PER_ROUND = 4
+REPEAT_DISTANCE = 10
+SHORT_TOKENS = 4
+DECODE_TOKENS = 100
+# By stream count. Three rounds never share a prompt, which a cache or a drafter could remember.
+FIRST_PROMPT = {1: 0, 8: 3, 32: 27}
+FIRST_STALL_PROMPT = 123
+STALL_IMAGES = 2
+STALL_STREAM_TOKENS = 200
+CATALOGUE_IMAGES = 20
+CATALOGUE_QUESTIONS = 4
+CATALOGUE_CONCURRENCY = 8
+CATALOGUE_TOKENS = 16
+ACCURACY_TOKENS = 20
+IDLE_SETTLE_S = 2.0
+IDLE_WINDOW_S = 5.0
+
+
+@dataclass
+class Trial:
+    """One server's way through the workloads."""
+
+    server: Server
+    result: ServerResult
+    pictures: Pictures
+    questions: Sequence[LabelledQuestion]
+    budget_s: float
+    recent: deque[str] = field(default_factory=lambda: deque(maxlen=REPEAT_DISTANCE + 1))
+    _new_images: Iterator[int] = field(default_factory=count)
+    _image_questions: Iterator[int] = field(default_factory=count)
+
+    @property
+    def tree(self) -> ProcessTree:
+        if self.server.tree is None:
+            raise BenchmarkError("needs a launch command, not a URL")
+        return self.server.tree
+
+    def image_body(self, image_url: str) -> bytes:
+        return self.server.body(image_question(next(self._image_questions)), image_url, SHORT_TOKENS)
+
+    async def ask_about(self, image_url: str) -> float:
+        answer = await self.server.send(self.image_body(image_url))
+        self.recent.append(image_url)
+        return answer.first_token_s
+
+    async def ask_about_new_image(self) -> float:
+        return await self.ask_about(self.pictures["new", next(self._new_images)])
+
+    async def fill_recent(self) -> None:
+        while len(self.recent) <= REPEAT_DISTANCE:
+            await self.ask_about_new_image()
+
+    async def warm_up(self) -> None:
+        answer = await self.server.send(self.image_body(self.pictures["warm-up"]))
+        self.result.prompt_tokens = answer.prompt_tokens
+
+
+async def cold(trial: Trial, _round_index: int) -> None:
+    for _ in range(REQUESTS_PER_ROUND):
+        trial.result.add("cold", await trial.ask_about_new_image())
+
+
+async def repeat(trial: Trial, _round_index: int) -> None:
+    await trial.fill_recent()
+    for _ in range(REQUESTS_PER_ROUND):
+        trial.result.add("repeat", await trial.ask_about(trial.recent[0]))
+
+
+async def start(trial: Trial, round_index: int) -> None:
+    # A new image, so that stored state does not shorten the first answer.
+    body = trial.image_body(trial.pictures["start", round_index])
+    trial.tree.stop()
+    launched_at = time.perf_counter()
+    await trial.server.start()
+    answer = await trial.server.send(body)
+    trial.result.add("start", answer.ended_at - launched_at)
+
+
+async def restart(trial: Trial, round_index: int) -> None:
+    """Also yields a sample of `start`, whose request is the warm-up after the restart."""
+    await trial.fill_recent()
+    await start(trial, round_index)
+    for _ in range(REQUESTS_PER_ROUND):
+        trial.result.add("restart", await trial.ask_about(trial.recent[0]))
+
+
+async def _load(
+    trial: Trial, row: str, bodies: Sequence[bytes], concurrency: int
+) -> tuple[list[Answer], float]:
+    """Send `bodies`, `concurrency` at a time; return the answers and the seconds they took.
+
+    A serial server is cut off at its first answer past the budget. It has no batch to fill and no
+    cache to warm, so its rate over a part of the load is its rate over all of it.
+    """
+    slots = asyncio.Semaphore(concurrency)
+
+    async def send(body: bytes) -> Answer:
+        async with slots:
+            return await trial.server.send(body)
+
+    started_at = time.perf_counter()
+    tasks = [asyncio.create_task(send(body)) for body in bodies]
+    answers: list[Answer] = []
+    try:
+        for finished in asyncio.as_completed(tasks):
+            answers.append(await finished)
+            if trial.server.spec.serial and answers[-1].ended_at - started_at > trial.budget_s:
+                break
+    finally:
+        await _cancel(tasks)
+    if len(answers) < len(bodies):
+        trial.result.notes[row] = f"rate over the first {len(answers)} of {len(bodies)} requests"
+        await trial.server.drain()
+    return answers, answers[-1].ended_at - started_at
+
+
+async def _cancel(tasks: Sequence[asyncio.Task[object]]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def decode(streams: int, trial: Trial, round_index: int) -> None:
+    row = f"decode-{streams}"
+    first = FIRST_PROMPT[streams] + streams * round_index
+    bodies = [
+        trial.server.body(writing_prompt(first + index), None, DECODE_TOKENS) for index in range(streams)
+    ]
+    answers, seconds = await _load(trial, row, bodies, streams)
+    if short := sum(answer.completion_tokens != DECODE_TOKENS for answer in answers):
+        trial.result.notes[row] = f"{short} of {len(answers)} streams were not {DECODE_TOKENS} tokens long"
+    trial.result.add(row, sum(answer.completion_tokens for answer in answers) / seconds)
+    trial.result.answers.setdefault(row, []).append(answers[0].text)
+
+
+def longest_gap(streams: Sequence[Sequence[float]], images: Sequence[Answer]) -> float | None:
+    """The longest wait between two chunks of one stream while images were being served.
+
+    None if no image was answered during a stream: a server that makes images wait for the stream's end
+    shows no gap, but has not done the work either.
+    """
+    gaps = [gap for times in streams for gap in pairwise(times)]
+    answered = [image.sent_at + image.first_token_s for image in images]
+    if not any(before <= moment <= after for before, after in gaps for moment in answered):
+        return None
+    return max(
+        after - before for before, after in gaps if after >= images[0].sent_at and before <= answered[-1]
+    )
+
+
+async def stall(trial: Trial, round_index: int) -> None:
+    if trial.server.spec.serial:
+        raise BenchmarkError("serves one request at a time, so images wait for the stream to end")
+    bodies = [trial.image_body(trial.pictures["stall", round_index, index]) for index in range(STALL_IMAGES)]
+    prompts = count(FIRST_STALL_PROMPT + 3 * round_index)
+    streams: list[list[float]] = []
+    images: list[Answer] = []
+    chunk_arrived = asyncio.Event()
+
+    def on_content() -> None:
+        streams[-1].append(time.perf_counter())
+        chunk_arrived.set()
+
+    async def keep_streaming() -> None:
+        while True:
+            body = trial.server.body(writing_prompt(next(prompts)), None, STALL_STREAM_TOKENS)
+            streams.append([])
+            if not (await trial.server.send(body, on_content)).text:
+                raise BenchmarkError("the stream had no text")
+
+    async def send_images() -> None:
+        await chunk_arrived.wait()
+        for body in bodies:
+            images.append(await trial.server.send(body))
+        chunk_arrived.clear()
+        await chunk_arrived.wait()  # closes the gap that the last image opened
+
+    tasks = [asyncio.create_task(keep_streaming()), asyncio.create_task(send_images())]
+    try:
+        await next(asyncio.as_completed(tasks))
+    finally:
+        await _cancel(tasks)
+    gap = longest_gap(streams, images)
+    if gap is None:
+        raise BenchmarkError("answered no image while a stream was running")
+    trial.result.add("stall", gap)
+    for image in images:
+        trial.result.add("stall-image", image.first_token_s)
+
+
+async def catalogue(trial: Trial, round_index: int) -> None:
+    bodies = [
+        trial.server.body(
+            image_question(question), trial.pictures["catalogue", round_index, image], CATALOGUE_TOKENS
+        )
+        for image in range(CATALOGUE_IMAGES)
+        for question in range(CATALOGUE_QUESTIONS)
+    ]
+    random.Random(round_index).shuffle(bodies)
+    answers, seconds = await _load(trial, "catalogue", bodies, CATALOGUE_CONCURRENCY)
+    trial.result.add("catalogue", len(answers) / seconds)
+
+
+async def accuracy(trial: Trial, _round_index: int) -> None:
+    # One at a time: in a batch, rounding and so the answer may depend on the neighbours.
+    texts = trial.result.answers["accuracy"] = []
+    for item in trial.questions:
+        body = trial.server.body(item.question, item.image_url, ACCURACY_TOKENS, may_end=True)
+        texts.append((await trial.server.send(body)).text)
+    trial.result.add(
+        "accuracy", sum(item.is_right(text) for item, text in zip(trial.questions, texts, strict=True))
+    )
+
+
+async def memory(trial: Trial, _round_index: int) -> None:
+    tree = trial.tree
+    await trial.ask_about_new_image()  # brings back any weights that were paged out during the pauses
+    trial.result.add("memory", tree.pss_bytes() / 1e9)
+
+
+async def idle(trial: Trial, _round_index: int) -> None:
+    tree = trial.tree
+    await asyncio.sleep(IDLE_SETTLE_S)
+    cpu_before, started_at = tree.cpu_seconds(), time.perf_counter()
+    await asyncio.sleep(IDLE_WINDOW_S)
+    trial.result.add("idle", 100 * (tree.cpu_seconds() - cpu_before) / (time.perf_counter() - started_at))
+
+
+@dataclass(frozen=True)
+class Workload:
+    run_round: Callable[[Trial, int], Awaitable[None]]
+    once: bool = False
+    budgeted: bool = True
+
+
+# In running order: repeat and restart reuse the images that cold has sent, and memory follows the loads.
+WORKLOADS = {
+    "cold": Workload(cold, budgeted=False),
+    "repeat": Workload(repeat),
+    "restart": Workload(restart),
+    "start": Workload(start),
+    "decode-1": Workload(partial(decode, 1)),
+    "decode-8": Workload(partial(decode, 8)),
+    "decode-32": Workload(partial(decode, 32)),
+    "stall": Workload(stall),
+    "catalogue": Workload(catalogue),
+    "accuracy": Workload(accuracy, once=True),
+    "memory": Workload(memory, once=True),
+    "idle": Workload(idle, once=True),
+}
