@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from intarsia.checkpoint import Checkpoint
+from intarsia.errors import ConfigError
 from intarsia.tensors import FloatArray, IntArray
 from intarsia.v1.common_pb2 import Detail
 from intarsia.v1.vision_pb2 import ImageLayout
@@ -88,6 +89,12 @@ class Family(ABC):
     decoder: DecoderSpec
     span_start_id: int
     stop_token_ids: frozenset[int]
+    image_marker: ClassVar[str]  # what the chat template writes for an image; a span takes its place
+    span_slots: ClassVar[int] = 0  # if set, the model's own tokenizer pads each span to this many ids
+
+    # Of each channel, on a scale of 0 to 1. Towers take bytes and normalise them.
+    pixel_mean: Sequence[float]
+    pixel_std: Sequence[float]
 
     # For each tower input, the axes whose length varies, by name. Pieces share a batch only if
     # every input has an axis 0 named "batch".
@@ -117,6 +124,19 @@ class Family(ABC):
     @abstractmethod
     def sample_piece_sizes(self) -> list[tuple[int, int]]:
         """Width and height of a few valid pieces, for exports and self-checks."""
+
+    def chat_template(self) -> str:
+        """Jinja source, from the first of the places where releases of Transformers have kept it."""
+        checkpoint = self.checkpoint
+        if (path := checkpoint.folder / "chat_template.jinja").is_file():
+            return path.read_text(encoding="utf-8-sig")
+        for name in ("chat_template.json", "processor_config.json", "tokenizer_config.json"):
+            template = checkpoint.read_json(name).get("chat_template")
+            if isinstance(template, list):
+                template = {entry["name"]: entry["template"] for entry in template}.get("default")
+            if template:
+                return str(template)
+        raise ConfigError(f"the model in {checkpoint.folder} has no chat template (chat_template.jinja)")
 
     def rotary(self, num_prompt_tokens: int, images: Sequence[ImageLayout]) -> Rotary:
         positions = np.arange(num_prompt_tokens, dtype=np.int32)[None]

@@ -1,0 +1,167 @@
+"""A model's files on disk: its configuration, its identity, and its tensors one at a time."""
+
+import contextlib
+import hashlib
+import json
+import math
+import os
+import pickle
+import re
+import zipfile
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from intarsia.errors import ConfigError
+
+# In order of preference. Each may instead be a set of shards that "<name>.index.json" lists.
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+
+_CONFIG_FILES = ("config.json", "preprocessor_config.json", "processor_config.json")
+_DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "I64": np.int64}
+_REMAP_BYTES = 64 << 20
+
+
+class Checkpoint:
+    """`digest_dir` remembers the hashes of weight files, so that each is read for that only once."""
+
+    def __init__(self, folder: Path, digest_dir: Path | None = None) -> None:
+        self.folder = folder.absolute()
+        self._digest_dir = digest_dir
+        self.config = self.read_json("config.json")
+        if not self.config:
+            raise ConfigError(f"{folder} is not a model: it has no config.json")
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """The object in a JSON file of the checkpoint; empty if there is no such file."""
+        path = self.folder / name
+        try:
+            value = json.loads(path.read_bytes())
+        except FileNotFoundError:
+            return {}
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"cannot read {path}: {error}") from None
+        if not isinstance(value, dict):
+            raise ConfigError(f"{path} does not hold a JSON object")
+        return value
+
+    @cached_property
+    def weight_map(self) -> dict[str, str]:
+        """Each tensor's name, and the file that holds it."""
+        for name in WEIGHT_FILES:
+            if (path := self.folder / name).is_file():
+                names = _read_header(path) if path.suffix == ".safetensors" else _map_pickle(path)
+                return dict.fromkeys(names, name)
+            if index := self.read_json(f"{name}.index.json").get("weight_map"):
+                for shard in sorted(set(index.values())):
+                    if not (self.folder / shard).is_file():
+                        raise ConfigError(f"{self.folder} lacks {shard}, which {name}.index.json lists")
+                return dict(index)
+        raise ConfigError(f"{self.folder} has no weights: expected {' or '.join(WEIGHT_FILES)}, or shards")
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the weights and configuration, whichever machine or folder holds them."""
+        weights = [self._digest(self.folder / shard) for shard in sorted(set(self.weight_map.values()))]
+        configs = [self.read_json(name) for name in _CONFIG_FILES]
+        return hashlib.sha256(json.dumps([weights, configs], sort_keys=True).encode()).hexdigest()
+
+    def find_prefix(self, *candidates: str) -> str:
+        """The first candidate that begins a tensor's name. Releases of Transformers differ in these."""
+        for prefix in candidates:
+            if any(name.startswith(prefix) for name in self.weight_map):
+                return prefix
+        raise ConfigError(f"{self.folder} has no tensors named {candidates[0]}*")
+
+    def tensors(self, prefix: str | tuple[str, ...] = "") -> Iterator[tuple[str, NDArray[Any]]]:
+        """Full name and value of each tensor under `prefix`. Nothing else is read or kept in memory."""
+        shards: dict[str, list[str]] = {}
+        for name, shard in self.weight_map.items():
+            if name.startswith(prefix):
+                shards.setdefault(shard, []).append(name)
+        for shard, names in sorted(shards.items()):
+            read = _read_safetensors if shard.endswith(".safetensors") else _read_pickle
+            try:
+                yield from read(self.folder / shard, names)
+            except KeyError as error:
+                raise ConfigError(f"{self.folder / shard} lacks {error}, which its index lists") from None
+
+    def _digest(self, path: Path) -> str:
+        path = path.resolve()
+        if path.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", path.name):
+            return path.name  # the hub's cache names a large file by its SHA-256
+        status = path.stat()
+        version = repr((str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+        memo = self._digest_dir and self._digest_dir / hashlib.sha256(version.encode()).hexdigest()
+        with contextlib.suppress(OSError):
+            if memo and len(digest := memo.read_text()) == 64:
+                return digest
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        with contextlib.suppress(OSError):
+            if memo:
+                memo.parent.mkdir(parents=True, exist_ok=True)
+                memo.write_text(digest)
+        return digest
+
+
+def _damaged(path: Path) -> ConfigError:
+    return ConfigError(f"{path} is cut short, damaged, or a Git LFS pointer; download it again")
+
+
+def _read_header(path: Path) -> dict[str, tuple[str, list[int], int]]:
+    """Each tensor's dtype, shape and offset in the file."""
+    with path.open("rb") as file:
+        file_size = os.fstat(file.fileno()).st_size
+        start = 8 + int.from_bytes(file.read(8), "little")
+        try:
+            header = json.loads(file.read(start - 8)) if start <= file_size else None
+        except ValueError:
+            header = None
+    if not isinstance(header, dict):
+        raise _damaged(path)
+    header.pop("__metadata__", None)
+    if any(start + entry["data_offsets"][1] > file_size for entry in header.values()):
+        raise _damaged(path)
+    return {name: (e["dtype"], e["shape"], start + e["data_offsets"][0]) for name, e in header.items()}
+
+
+def _read_safetensors(path: Path, names: list[str]) -> Iterator[tuple[str, NDArray[Any]]]:
+    # Read, not mapped: pages of a mapping stay resident beside whatever the caller converts them to.
+    header = _read_header(path)
+    for name in sorted(names, key=lambda name: header[name][2]):
+        dtype, shape, offset = header[name]
+        if dtype not in _DTYPES:
+            raise ConfigError(f"{name} in {path} is {dtype}: quantised checkpoints are not supported")
+        yield name, np.fromfile(path, _DTYPES[dtype], math.prod(shape), offset=offset).reshape(shape)
+
+
+def _map_pickle(path: Path) -> dict[str, Any]:
+    import torch
+
+    try:
+        return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
+    except pickle.UnpicklingError:
+        raise ConfigError(f"{path} is damaged or holds more than tensors, so it is not loaded") from None
+    except (RuntimeError, EOFError, OSError):
+        raise _damaged(path) from None
+
+
+def _read_pickle(path: Path, names: list[str]) -> Iterator[tuple[str, NDArray[Any]]]:
+    import torch
+
+    shard, touched_bytes = _map_pickle(path), 0
+    for name in names:
+        tensor = shard[name].detach().clone(memory_format=torch.contiguous_format)
+        touched_bytes += tensor.nbytes
+        if touched_bytes > _REMAP_BYTES and zipfile.is_zipfile(path):
+            shard, touched_bytes = _map_pickle(path), 0  # a fresh mapping releases the pages read so far
+        if tensor.dtype == torch.bfloat16:
+            yield name, tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        else:
+            yield name, tensor.numpy()

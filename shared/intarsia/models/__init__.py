@@ -1,0 +1,61 @@
+"""The model families, and how a model's name becomes one of them."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from intarsia.checkpoint import Checkpoint
+from intarsia.errors import ConfigError
+from intarsia.models.base import Family
+from intarsia.models.hub import find_model
+from intarsia.settings.model import ModelSettings
+
+# By `model_type` in config.json.
+FAMILIES = {
+    "idefics3": "intarsia.models.idefics3:Idefics3",
+    "smolvlm": "intarsia.models.idefics3:Idefics3",
+    "llava": "intarsia.models.llava:Llava",
+    "qwen": "intarsia.models.qwen_vl:QwenVL",
+    "qwen2_vl": "intarsia.models.qwen2_vl:Qwen2VL",
+    "qwen2_5_vl": "intarsia.models.qwen2_5_vl:Qwen25VL",
+    "qwen3_vl": "intarsia.models.qwen3_vl:Qwen3VL",
+}
+
+
+def load_family(settings: ModelSettings) -> Family:
+    """The model that the settings name, downloaded first if need be. Raises ConfigError."""
+
+    def vet(folder: Path) -> None:
+        if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
+            raise ConfigError(f"{settings.model} is a LoRA adapter; merge it into its base model first")
+        _family_class(settings.model, Checkpoint(folder).config)
+
+    checkpoint = Checkpoint(find_model(settings, vet), settings.cache_dir / "digests")
+    if any(".lora_A." in name for name in checkpoint.weight_map):
+        raise ConfigError(f"{settings.model} holds unmerged LoRA weights; merge them first")
+    try:
+        return _family_class(settings.model, checkpoint.config)(checkpoint)
+    except KeyError as error:
+        raise ConfigError(f"the configuration of {settings.model} lacks {error}") from None
+
+
+def _family_class(model: str, config: Mapping[str, Any]) -> type[Family]:
+    model_type = config.get("model_type")
+    text_only_qwen = model_type == "qwen" and "visual" not in config
+    if model_type not in FAMILIES or text_only_qwen:
+        architecture = (config.get("architectures") or ["unnamed"])[0]
+        raise ConfigError(
+            f"{model} has the architecture {architecture} (model_type {model_type!r}"
+            f"{', with no vision tower' if text_only_qwen else ''}), which is not supported; "
+            f"the supported model types are {', '.join(FAMILIES)}"
+        )
+    for section in (config, config.get("text_config") or {}):
+        if quantization := section.get("quantization_config") or section.get("quantization"):
+            method = str(quantization.get("quant_method", "an unnamed method")).upper()
+            raise ConfigError(
+                f"{model} is quantised with {method}, which is not supported; "
+                "use the original checkpoint, with --precision int8 to save memory"
+            )
+    family: type[Family] = resolve_name(FAMILIES[model_type])
+    return family

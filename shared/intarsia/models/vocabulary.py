@@ -1,0 +1,35 @@
+"""A checkpoint's tokenizer files, read without Transformers."""
+
+from functools import lru_cache
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from intarsia.checkpoint import Checkpoint
+from intarsia.errors import ConfigError
+
+
+def open_tokenizer(folder: Path) -> Tokenizer:
+    try:
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    except Exception as error:  # the library raises no narrower type
+        raise ConfigError(f"cannot read {folder / 'tokenizer.json'}: {error}") from None
+    # Fine-tuning scripts often save their own limits with the tokenizer.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+# Shared by its callers, so none may change it.
+read_tokenizer = lru_cache(maxsize=2)(open_tokenizer)
+
+
+def special_token_texts(checkpoint: Checkpoint) -> dict[str, str]:
+    """`bos_token`, `eos_token` and the like, as chat templates know them."""
+    config = checkpoint.read_json("special_tokens_map.json") | checkpoint.read_json("tokenizer_config.json")
+    values = {
+        name: value.get("content") if isinstance(value, dict) else value
+        for name, value in config.items()
+        if name.endswith("_token")
+    }
+    return {name: value for name, value in values.items() if isinstance(value, str)}
