@@ -15,9 +15,15 @@ class StackSettings(BaseModel):
         default_factory=lambda: user_data_path("intarsia"),
         description="Where a local stack's Redis keeps its data. Default: the user's data folder.",
     )
+    queue_fsync: Literal["always", "everysec", "no"] = Field(
+        default="no",
+        description="When a local queue Redis forces its log to disk. It matters for power cuts, not crashes.",
+    )
+    local_cache_mb: int = Field(default=1024, gt=0, description="MiB of embeddings in a local cache Redis.")
     drain_seconds: float = Field(
         default=10, ge=0, description="After SIGTERM, how long a process may work on what it has."
     )
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         default="info", description="The least level that is logged."
     )
+    log_format: Literal["text", "json"] = Field(default="text", description="The form of log lines.")

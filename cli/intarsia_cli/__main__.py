@@ -1,0 +1,3 @@
+from intarsia_cli.main import main
+
+main()

@@ -1,0 +1,81 @@
+"""A Redis server on a private Unix socket, set up as the queue or as the cache."""
+
+import socket
+from collections.abc import Mapping
+from pathlib import Path
+from urllib.parse import quote
+
+from intarsia.settings import Settings
+from intarsia_cli.local.processes import Child, Nursery
+
+SNAPSHOT = "cache.rdb"
+
+
+def queue_options(settings: Settings) -> dict[str, str]:
+    # Admission stops at --max-queue-mb. The rest is room for accepted jobs' events and finished logs.
+    return {
+        "appendonly": "yes",
+        "appendfsync": settings.queue_fsync,
+        "maxmemory": f"{int(2 * settings.max_queue_mb) + 256}mb",
+        "maxmemory-policy": "noeviction",
+    }
+
+
+def cache_options(size_mb: int) -> dict[str, str]:
+    # With a save point set, Redis also saves when it is stopped.
+    return {
+        "save": "300 1",
+        "dbfilename": SNAPSHOT,
+        "rdbcompression": "no",
+        "stop-writes-on-bgsave-error": "no",
+        "shutdown-on-sigterm": "force",
+        "maxmemory": f"{size_mb}mb",
+        "maxmemory-policy": "allkeys-lru",
+    }
+
+
+def socket_url(path: Path) -> str:
+    return f"unix://{quote(str(path))}"
+
+
+class EmbeddedRedis(Child):
+    """Keeps nothing on disk unless `options` say so."""
+
+    def __init__(
+        self, nursery: Nursery, name: str, program: Path, folder: Path, options: Mapping[str, str]
+    ) -> None:
+        self.folder = folder.absolute()
+        self.socket = nursery.folder / f"{name}.sock"
+        self.url = socket_url(self.socket)
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        config = {
+            "port": "0",
+            "unixsocket": str(self.socket),
+            "unixsocketperm": "600",
+            "dir": str(self.folder),
+            "save": "",
+            "loglevel": "warning",
+            **options,
+        }
+        arguments = [part for option, value in config.items() for part in (f"--{option}", value)]
+        super().__init__(
+            nursery, f"{name} Redis", [str(program), *arguments], {}, nursery.folder / f"{name}.log"
+        )
+
+    def answers(self) -> bool:
+        """Whether it has loaded its data. A bare socket, so that services can start before redis-py loads."""
+        try:
+            with socket.socket(socket.AF_UNIX) as connection:
+                connection.settimeout(1)
+                connection.connect(str(self.socket))
+                connection.sendall(b"PING\r\n")
+                return connection.recv(64).startswith((b"+PONG", b"-NOAUTH"))
+        except OSError:
+            return False
+
+    def cause_of_death(self) -> str:
+        assert self.log_file
+        lines = self.log_file.read_text(errors="replace").strip().splitlines()
+        if lines and (self.exit_status or 0) > 0:
+            return f"{self.name} failed in {self.folder}: {lines[-1].split(' # ', 1)[-1]}"
+        return super().cause_of_death()

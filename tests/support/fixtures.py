@@ -1,0 +1,38 @@
+"""Fixtures for real Redis servers and real stacks."""
+
+import sys
+
+import pytest
+
+from tests.support.redis_server import RedisServer
+
+
+@pytest.fixture
+def redis_server():
+    """A Redis of this test's own, which it may kill and restart."""
+    with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture
+def redis_url(redis_server):
+    """A real, empty Redis."""
+    return redis_server.url
+
+
+@pytest.fixture(scope="session")
+def tiny_stack():
+    """A worker, an encoder and a gateway on the tiny model. Shared, so leave its processes alone."""
+    from tests.support.stack import Stack
+
+    with Stack(gateways=1) as stack:
+        yield stack
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """A failed test shows the logs of the stacks that were running."""
+    report = yield
+    if report.failed and (module := sys.modules.get("tests.support.stack")):
+        report.sections.extend(("Stack logs", stack.logs()) for stack in module.RUNNING)
+    return report
