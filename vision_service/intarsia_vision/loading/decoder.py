@@ -1,0 +1,112 @@
+"""From a file to pictures, off the event loop and under the memory budget."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TypeVar
+
+import PIL
+from PIL import Image
+
+from intarsia.data_url import file_too_large
+from intarsia.settings import Settings
+from intarsia.v1.common_pb2 import ImageSource
+from intarsia_vision.loading.budget import MemoryBudget
+from intarsia_vision.loading.pdf import PdfProcess, is_pdf, parse_pages, select_pages
+from intarsia_vision.loading.raster import Raster, configure_pillow, image_format, too_many_pixels
+
+NeededSize = Callable[[int, int], tuple[int, int] | None]
+_T = TypeVar("_T")
+
+# Raise it with any change to the pixels that a file gives.
+_RULES_VERSION = 1
+_PAGE_BYTES_PER_PIXEL = 10  # PDFium's bitmap, the bytes piped from it, and Pillow's image
+
+
+@dataclass(frozen=True)
+class Picture:
+    image: Image.Image  # RGB; perhaps smaller than the full size
+    width: int  # the full upright size
+    height: int
+
+
+class ImageDecoder:
+    def __init__(self, settings: Settings) -> None:
+        configure_pillow(settings.max_image_pixels)
+        self._settings = settings
+        self.budget = MemoryBudget(settings.decode_memory_mb * 2**20)
+        self._image_threads = ThreadPoolExecutor(settings.decode_threads, "decode")
+        self._pdf_threads = ThreadPoolExecutor(settings.decode_threads, "pdf")
+        self._pdf_slots = asyncio.Semaphore(settings.decode_threads)
+        # All that changes the output besides the file and its ImageSource.
+        self.fingerprint = f"rules={_RULES_VERSION} pillow={PIL.__version__} dpi={settings.pdf_dpi} pages={settings.pdf_pages}"
+
+    def decode(
+        self, data: bytes, source: ImageSource, needed_size: NeededSize
+    ) -> AsyncGenerator[Picture, None]:
+        """One picture, or one for each chosen page of a PDF; ImageError if there is none.
+
+        A picture is never smaller than `needed_size(width, height)`, where None asks for the full size.
+        It counts against the budget until the next is asked for, so use `contextlib.aclosing`, and do not
+        wait for another file's picture while holding one.
+        """
+        if image_format(data) is None and is_pdf(data):
+            return self._decode_pdf(data, source, needed_size)
+        return self._decode_image(data, needed_size)
+
+    async def _decode_image(self, data: bytes, needed_size: NeededSize) -> AsyncGenerator[Picture, None]:
+        self._check_length(data)
+        # Not on the decoding threads: a refusal should not queue behind large photos.
+        raster = await asyncio.to_thread(Raster, data, self._settings)
+        if raster.is_jpeg and (needed := needed_size(*raster.size)):
+            raster.reduce_to(needed)
+        async with self.budget.hold(raster.peak_bytes):
+            yield Picture(await _run(self._image_threads, raster.decode), *raster.size)
+
+    async def _decode_pdf(
+        self, data: bytes, source: ImageSource, needed_size: NeededSize
+    ) -> AsyncGenerator[Picture, None]:
+        self._check_length(data)
+        settings = self._settings
+        ranges, dpi = parse_pages(source.pages or settings.pdf_pages), source.dpi or settings.pdf_dpi
+        async with self._pdf_slots:
+            with contextlib.closing(PdfProcess(settings)) as pdf:
+
+                async def ask(method: Callable[..., _T], *args: object) -> _T:
+                    return await _run(self._pdf_threads, lambda: method(*args), interrupt=pdf.kill)
+
+                for page in select_pages(ranges, await ask(pdf.open, data), settings.max_pdf_pages):
+                    width, height = await ask(pdf.page_size, page, dpi)
+                    if width * height > settings.max_image_pixels:
+                        what = f"at {dpi} DPI, page {page} has {width}x{height} = {width * height:,}"
+                        raise too_many_pixels(what, settings.max_image_pixels)
+                    size = _drawing_size(width, height, needed_size(width, height))
+                    async with self.budget.hold(size[0] * size[1] * _PAGE_BYTES_PER_PIXEL):
+                        yield Picture(await ask(pdf.draw, page, size), width, height)
+
+    def _check_length(self, data: bytes) -> None:
+        if len(data) > (max_bytes := int(self._settings.max_image_mb * 2**20)):
+            raise file_too_large(len(data), max_bytes)
+
+
+def _drawing_size(width: int, height: int, needed: tuple[int, int] | None) -> tuple[int, int]:
+    """Twice what is needed at most: thin strokes come out better scaled down than drawn small."""
+    scale = min(1, 2 * max(needed[0] / width, needed[1] / height)) if needed else 1
+    return max(1, round(width * scale)), max(1, round(height * scale))
+
+
+async def _run(
+    threads: ThreadPoolExecutor, work: Callable[[], _T], interrupt: Callable[[], None] = lambda: None
+) -> _T:
+    """If cancelled, waits for work already begun, so that its memory stays counted while in use."""
+    job = threads.submit(work)
+    result = asyncio.wrap_future(job)
+    try:
+        return await asyncio.shield(result)
+    except asyncio.CancelledError:
+        if not job.cancel():
+            interrupt()
+            await asyncio.gather(result, return_exceptions=True)
+        raise
