@@ -1,1 +1,23 @@
-"""Intarsia: a serving stack for vision-language models."""
+"""Intarsia: a serving stack for vision-language models.
+
+The names here and those in `intarsia.errors` and `intarsia.v1` are public. Other modules are internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from intarsia.client import AsyncClient
+    from intarsia.errors import IntarsiaError
+    from intarsia.sync_client import Client
+
+__all__ = ["AsyncClient", "Client", "IntarsiaError"]
+
+_MODULES = {"AsyncClient": "client", "Client": "sync_client", "IntarsiaError": "errors"}
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, so that `intarsia --help` and the services do not pay for the client's imports.
+    if name not in _MODULES:
+        raise AttributeError(f"module 'intarsia' has no attribute {name!r}")
+    return getattr(import_module(f"intarsia.{_MODULES[name]}"), name)

@@ -1,0 +1,149 @@
+"""The Python client, for asyncio programs."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self, Unpack
+
+from redis.asyncio import Redis
+
+from intarsia.client_input import ImageInput, SubmitOptions, build_submission, image_source
+from intarsia.connections import queue_redis
+from intarsia.fleet import members
+from intarsia.jobs import JobBuilder
+from intarsia.queue import JobQueue
+from intarsia.results import Delta, Result, error_of
+from intarsia.settings import Settings, load_settings
+
+if TYPE_CHECKING:
+    from intarsia.tensors import FloatArray
+
+
+@dataclass(frozen=True)
+class Embedding:
+    """One piece of an image: a tile, or all of it where the model does not tile."""
+
+    key: str
+    shape: tuple[int, ...]
+    cached: bool
+    tensor: "FloatArray | None"
+
+
+class AsyncClient:
+    """Submits jobs to the queue Redis and reads their logs.
+
+    Arguments left out come from the INTARSIA_* variables. With no model named anywhere, it uses the
+    one that the fleet serves.
+    """
+
+    def __init__(
+        self,
+        redis_url: str | None = None,
+        *,
+        model: str | None = None,
+        vision_target: str | None = None,
+        settings: Settings | None = None,
+    ) -> None:
+        given = settings.model_dump(exclude_unset=True) if settings else {}
+        named = {"redis_url": redis_url, "model": model, "vision_target": vision_target}
+        self._settings = load_settings(**given | {name: value for name, value in named.items() if value})
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def submit(
+        self,
+        prompt: str | Sequence[Mapping[str, Any]] | None = None,
+        images: Sequence[ImageInput] = (),
+        **options: Unpack[SubmitOptions],
+    ) -> str:
+        """Enqueue a question, a list of OpenAI-style messages or `token_ids`, and return the job's id."""
+        builder = JobBuilder(self._settings, await self._model())
+        submission = await asyncio.to_thread(build_submission, builder, prompt, images, options)
+        return await self._queue.submit(submission, options.get("idempotency_key"))
+
+    async def stream(self, job_id: str, after: int = 0) -> AsyncGenerator[Delta]:
+        """The answer as it grows, from past event number `after`. Raises the job's error if it fails."""
+        async with aclosing(self._queue.follow(job_id, after)) as events:
+            async for number, event in events:
+                if event.HasField("tokens"):
+                    yield Delta.from_tokens(event.tokens, number)
+                elif event.HasField("final") and (error := error_of(event.final)):
+                    raise error
+
+    async def wait(self, job_id: str, timeout: float | None = None) -> Result:
+        """The whole result. Raises the job's error if it fails, or TimeoutError, which leaves it running."""
+        result = Result(job_id)
+        async with asyncio.timeout(timeout), aclosing(self._queue.follow(job_id)) as events:
+            async for _, event in events:
+                result.add(event)
+        if result.error:
+            raise result.error
+        return result
+
+    async def cancel(self, job_id: str) -> bool:
+        """False if the job had already finished."""
+        return await self._queue.cancel(job_id)
+
+    async def embed(
+        self,
+        images: Sequence[ImageInput],
+        *,
+        detail: str = "auto",
+        max_pixels: int = 0,
+        tensors: bool = False,
+    ) -> list[list[Embedding]]:
+        """The pieces of each image, or of each page of a PDF. They stay in the embedding store."""
+        # Imported here, so that programs which only generate load neither gRPC nor NumPy.
+        from intarsia.tensors import array_from_tensor
+        from intarsia.v1.vision_pb2 import EmbedRequest
+        from intarsia.vision_pool import VisionPool
+
+        settings = self._settings
+        is_direct = bool(settings.vision_target)
+        model = "" if is_direct and "model" not in settings.model_fields_set else await self._model()
+        builder, request = JobBuilder(settings, model), EmbedRequest(model=model, include_tensors=tensors)
+        for image in images:
+            source = await asyncio.to_thread(image_source, builder, image, detail, max_pixels)
+            data = builder.uploads.get(source.url)
+            if data is not None:
+                source.url = ""
+            request.inputs.add(source=source, data=data)
+        pool = VisionPool(None if is_direct else self._redis, settings, model)
+        async with aclosing(pool), pool.stub() as stub:
+            reply = await stub.Embed(request)
+        return [
+            [
+                Embedding(
+                    p.key, tuple(p.shape), p.cached, array_from_tensor(p.tensor) if p.tensor.data else None
+                )
+                for p in image.pieces
+            ]
+            for image in reply.images
+        ]
+
+    async def close(self) -> None:
+        if "_queue" in vars(self):
+            await self._queue.close()
+        if "_redis" in vars(self):
+            await self._redis.aclose()
+
+    @cached_property
+    def _redis(self) -> Redis:
+        return queue_redis(self._settings)
+
+    @cached_property
+    def _queue(self) -> JobQueue:
+        return JobQueue(self._redis, self._settings)
+
+    async def _model(self) -> str:
+        if "model" not in self._settings.model_fields_set:
+            served = {member.model for member in await members(self._redis) if member.role != "gateway"}
+            if len(served) == 1:
+                self._settings = self._settings.model_copy(update={"model": served.pop()})
+        return self._settings.model

@@ -1,0 +1,160 @@
+"""Turns the Python client's arguments into a job."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, TypedDict
+
+from intarsia.errors import InvalidRequest
+from intarsia.job_keys import PRIORITY_NAMES
+from intarsia.jobs import JobBuilder, Submission, url_scheme
+from intarsia.v1.common_pb2 import ImageSource
+from intarsia.v1.jobs_pb2 import GivenEmbedding, Message, Part, Sampling, TokenInput
+
+# A URL, a path, or a file's bytes.
+ImageInput = str | bytes | os.PathLike[str]
+
+_PRIORITIES = {name: value for value, name in PRIORITY_NAMES.items()}
+_SAMPLING_FIELDS = frozenset(Sampling.DESCRIPTOR.fields_by_name)
+
+
+class SubmitOptions(TypedDict, total=False):
+    token_ids: Sequence[int]
+    embeddings: Mapping[int, Any]  # first position to a [rows, width] array or a store key
+    detail: str
+    max_pixels: int
+    pages: str
+    dpi: int
+    priority: Literal["live", "batch"]
+    idempotency_key: str | None
+    max_tokens: int | None
+    temperature: float
+    top_p: float
+    top_k: int
+    min_p: float
+    presence_penalty: float
+    frequency_penalty: float
+    repetition_penalty: float
+    logit_bias: Mapping[int, float]
+    stop: str | Sequence[str]
+    stop_token_ids: Sequence[int]
+    n: int
+    seed: int | None
+    logprobs: int | None
+    json_schema: str | Mapping[str, Any] | None
+
+
+def image_source(
+    builder: JobBuilder, image: ImageInput, detail: str, max_pixels: int, pages: str = "", dpi: int = 0
+) -> ImageSource:
+    is_url = isinstance(image, str) and (url_scheme(image) == "data" or "://" in image)
+    if isinstance(image, bytes) or (isinstance(image, str) and is_url):
+        return builder.image(image, detail, max_pixels, pages, dpi)
+    return builder.image(Path(image), detail, max_pixels, pages, dpi)
+
+
+def build_submission(
+    builder: JobBuilder,
+    prompt: str | Sequence[Mapping[str, Any]] | None,
+    images: Sequence[ImageInput],
+    options: SubmitOptions,
+) -> Submission:
+    if unknown := options.keys() - SubmitOptions.__annotations__.keys():
+        raise TypeError(f"submit() got an unexpected keyword argument {min(unknown)!r}")
+    if (prompt is None) == ("token_ids" not in options):
+        raise InvalidRequest("give either a prompt or token_ids")
+    if images and not isinstance(prompt, str):
+        raise InvalidRequest("`images` go with a text prompt; messages and token ids name their own")
+    if prompt is not None and options.get("embeddings"):
+        raise InvalidRequest("`embeddings` go with token_ids")
+    priority = _PRIORITIES.get(options.get("priority", "live"))
+    if priority is None:
+        raise InvalidRequest("priority must be 'live' or 'batch'", "priority")
+    sampling = _sampling(options)
+    try:
+        if prompt is None:
+            return builder.tokens(_token_input(builder, options), sampling, priority)
+        return builder.chat(_messages(builder, prompt, images, options), sampling, priority)
+    except (TypeError, ValueError, KeyError, AttributeError) as error:
+        raise InvalidRequest(f"the prompt is malformed ({type(error).__name__}: {error})") from None
+
+
+def _sampling(options: SubmitOptions) -> Sampling:
+    sampling = Sampling()
+    for name, value in options.items():
+        if name not in _SAMPLING_FIELDS or value is None:
+            continue
+        try:
+            field: Any = value
+            if name == "stop" and isinstance(value, str):
+                field = [value]
+            elif name == "json_schema" and not isinstance(value, str):
+                field = json.dumps(value)
+            sampling.MergeFrom(Sampling(**{name: field}))
+        except (TypeError, ValueError) as error:
+            raise InvalidRequest(f"{name} is not valid: {error}", name) from None
+    return sampling
+
+
+def _token_input(builder: JobBuilder, options: SubmitOptions) -> TokenInput:
+    tokens = TokenInput(ids=options["token_ids"])
+    if options.keys() & {"detail", "max_pixels", "pages", "dpi"}:
+        # Only the worker knows the model's span ids, so every span that there may be gets the options.
+        tokens.images.extend(builder.span_options(*_image_options(options)))
+    for position, value in options.get("embeddings", {}).items():
+        if isinstance(value, str):
+            tokens.embeddings.append(GivenEmbedding(position=position, key=value))
+        else:
+            import numpy as np
+
+            from intarsia.tensors import tensor_from_array
+
+            tokens.embeddings.append(
+                GivenEmbedding(position=position, tensor=tensor_from_array(np.asarray(value)))
+            )
+    return tokens
+
+
+def _messages(
+    builder: JobBuilder,
+    prompt: str | Sequence[Mapping[str, Any]],
+    images: Sequence[ImageInput],
+    options: SubmitOptions,
+) -> list[Message]:
+    if isinstance(prompt, str):
+        inputs = [images] if isinstance(images, str | bytes | os.PathLike) else images
+        parts = [Part(image=image_source(builder, image, *_image_options(options))) for image in inputs]
+        return [Message(role="user", parts=[*parts, Part(text=prompt)])]
+    messages = []
+    for message in prompt:
+        role, content = message["role"], message["content"]
+        items = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        parts = [_part(builder, item, options) for item in items]
+        messages.append(Message(role="system" if role == "developer" else role, parts=parts))
+    return messages
+
+
+def _part(builder: JobBuilder, item: Mapping[str, Any], options: SubmitOptions) -> Part:
+    detail, max_pixels, pages, dpi = _image_options(options)
+    if item["type"] == "text":
+        return Part(text=item["text"])
+    if item["type"] == "image":
+        return Part(
+            image=image_source(builder, item["image"], item.get("detail", detail), max_pixels, pages, dpi)
+        )
+    if item["type"] == "image_url":  # never a path, since such messages often come from someone else
+        image = item["image_url"]
+        return Part(
+            image=builder.image(str(image["url"]), image.get("detail", detail), max_pixels, pages, dpi)
+        )
+    raise InvalidRequest(f"a part has the type {item['type']!r}; use text, image or image_url", "messages")
+
+
+def _image_options(options: SubmitOptions) -> tuple[str, int, str, int]:
+    return (
+        options.get("detail", "auto"),
+        options.get("max_pixels", 0),
+        options.get("pages", ""),
+        options.get("dpi", 0),
+    )

@@ -1,0 +1,98 @@
+"""Which processes are alive. Each announces itself in the queue Redis once a second."""
+
+import asyncio
+import json
+import logging
+import os
+import socket
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, Self
+
+from redis.asyncio import Redis
+
+from intarsia.connections import KEY_PREFIX, REDIS_ERRORS, reaching
+from intarsia.metrics import Metrics
+
+log = logging.getLogger(__name__)
+
+MEMBERS_KEY = f"{KEY_PREFIX}{{fleet}}:members"
+HEARTBEAT_SECONDS = 1
+SILENCE_SECONDS = 6  # after this a process counts as dead
+
+Role = Literal["worker", "encoder", "gateway"]
+
+# Times come from Redis, so that hosts' clocks need not agree. A value is "<last seen> <JSON>".
+_ANNOUNCE = """#!lua flags=allow-oom
+redis.call('HSET', KEYS[1], ARGV[1], redis.call('TIME')[1] .. ' ' .. ARGV[2])
+redis.call('EXPIRE', KEYS[1], 3600)
+"""
+_LIST = """#!lua flags=allow-oom
+local now, fields, live = redis.call('TIME')[1], redis.call('HGETALL', KEYS[1]), {}
+for index = 1, #fields, 2 do
+  local seen, member = string.match(fields[index + 1], '^(%d+) (.*)$')
+  if seen and now - seen <= tonumber(ARGV[1]) then
+    table.insert(live, member)
+  else
+    redis.call('HDEL', KEYS[1], fields[index])
+  end
+end
+return live
+"""
+
+
+@dataclass(frozen=True)
+class Member:
+    id: str  # "<role>@<host>:<pid>"
+    role: Role
+    model: str
+    info: dict[str, Any] = field(default_factory=dict)
+    gauges: dict[str, float] = field(default_factory=dict)
+
+
+def process_id(role: Role) -> str:
+    return f"{role}@{socket.gethostname()}:{os.getpid()}"
+
+
+async def members(redis: Redis) -> list[Member]:
+    with reaching(redis):
+        records = map(json.loads, await redis.register_script(_LIST)([MEMBERS_KEY], [SILENCE_SECONDS]))
+    found = (Member(r["id"], r["role"], r["model"], r["info"], r["gauges"]) for r in records)
+    return sorted(found, key=lambda member: member.id)
+
+
+class Announcer:
+    """Keeps this process in the fleet, and its metrics flushed, for the length of an `async with`.
+
+    `info` is read at each heartbeat, so its owner may change it.
+    """
+
+    def __init__(self, redis: Redis, role: Role, model: str, info: dict[str, Any], metrics: Metrics) -> None:
+        self.member = Member(process_id(role), role, model, info, metrics.gauges)
+        self._redis = redis
+        self._metrics = metrics
+        self._announce = redis.register_script(_ANNOUNCE)
+
+    async def __aenter__(self) -> Self:
+        await self.beat()
+        self._task = asyncio.create_task(self._keep_beating())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._task.cancel()
+        await asyncio.wait([self._task])
+        with suppress(*REDIS_ERRORS):
+            await self._redis.hdel(MEMBERS_KEY, self.member.id)
+        await self._metrics.flush(self._redis)
+
+    async def beat(self) -> None:
+        try:
+            await self._announce([MEMBERS_KEY], [self.member.id, json.dumps(asdict(self.member))])
+        except REDIS_ERRORS as error:
+            log.debug("missed a heartbeat: %s", error)
+        await self._metrics.flush(self._redis)
+
+    async def _keep_beating(self) -> None:
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            await self.beat()

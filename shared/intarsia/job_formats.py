@@ -1,0 +1,26 @@
+"""Reading stored jobs and events, whose format version is checked first."""
+
+from typing import TypeVar
+
+from google.protobuf.message import DecodeError
+
+from intarsia.errors import UnknownFormat
+from intarsia.v1.jobs_pb2 import Event, Job
+
+FORMAT_VERSION = 1
+
+Stored = TypeVar("Stored", Job, Event)
+
+
+def parse_stored(kind: type[Stored], data: bytes) -> Stored:
+    name = kind.__name__.lower()
+    try:
+        message = kind.FromString(data)
+    except DecodeError:
+        raise UnknownFormat(f"the stored {name} is not a valid intarsia.v1.{kind.__name__}") from None
+    if message.format_version != FORMAT_VERSION:
+        raise UnknownFormat(
+            f"the stored {name} has format version {message.format_version}, "
+            f"and this release reads version {FORMAT_VERSION}"
+        )
+    return message

@@ -1,0 +1,5 @@
+"""The durable job queue. docs/architecture.md describes its keys and scripts."""
+
+from intarsia.queue.producer import GivenUp, JobQueue, JobStatus
+
+__all__ = ["GivenUp", "JobQueue", "JobStatus"]

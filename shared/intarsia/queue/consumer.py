@@ -1,0 +1,100 @@
+"""The queue as a worker uses it: claims, fenced writes and hand-overs."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from redis.asyncio import Redis
+
+from intarsia.job_formats import FORMAT_VERSION
+from intarsia.job_keys import model_shard
+from intarsia.queue.lua import script
+from intarsia.settings import Settings
+from intarsia.v1.jobs_pb2 import Event
+
+
+@dataclass(eq=False)
+class Lease:
+    """One claim of a job, with its whole log, so that events which Redis lost can be sent again."""
+
+    job_id: str
+    token: str
+    payload: bytes
+    age_seconds: float
+    tries: int
+    events: list[bytes]
+    num_stored: int = field(init=False)
+    ends: bool = False  # the last event is the final one
+    lost: bool = False  # cancelled, overdue, or another worker's now
+
+    def __post_init__(self) -> None:
+        self.num_stored = len(self.events)
+
+    def append(self, event: Event) -> None:
+        event.format_version = FORMAT_VERSION
+        self.events.append(event.SerializeToString())
+        self.ends = event.HasField("final")
+
+    @property
+    def has_unstored_events(self) -> bool:
+        return self.num_stored < len(self.events)
+
+    @property
+    def is_over(self) -> bool:
+        return self.lost or (self.ends and not self.has_unstored_events)
+
+
+class JobConsumer:
+    """Methods raise Redis's own errors, and each is safe to call again."""
+
+    def __init__(self, redis: Redis, settings: Settings, worker_id: str) -> None:
+        self._redis = redis
+        self._settings = settings
+        self._worker_id = worker_id
+        self._shard = model_shard(settings.model)
+        self._claim, self._write, self._release = (script(redis, n) for n in ("claim", "write", "release"))
+
+    async def claim(
+        self, priorities: Sequence[str], *, lapsed: bool = True, suspect: bool = True
+    ) -> tuple[list[Lease], float]:
+        """A few jobs, and the seconds until a lease may lapse.
+
+        `lapsed` admits jobs that had an owner before; `suspect`, those whose owner died with no progress.
+        """
+        token, settings = secrets.token_hex(16), self._settings
+        arguments: list[Any] = [token, self._worker_id, settings.lease_seconds, settings.max_tries]
+        wait, *jobs = await self._claim([self._shard], [*arguments, int(lapsed), int(suspect), *priorities])
+        leases = [
+            Lease(job_id.decode(errors="replace"), token, payload, float(age), tries, events)
+            for job_id, payload, age, tries, events in jobs
+        ]
+        return leases, float(wait)
+
+    async def wait_for_jobs(self, priorities: Sequence[str], seconds: float) -> None:
+        """Returns once a job of these priorities is unclaimed, or after `seconds`."""
+        streams: Any = {f"{self._shard}ready:{name}": "0" for name in priorities}
+        await self._redis.xread(streams, count=1, block=max(1, round(seconds * 1000)))
+
+    async def write(self, leases: Sequence[Lease]) -> None:
+        """Renew the leases and store their new events, in one round trip."""
+        arguments: list[Any] = [self._settings.lease_seconds]
+        for lease in leases:
+            events = lease.events[lease.num_stored :]
+            arguments += [
+                lease.job_id,
+                lease.token,
+                lease.num_stored + 1,
+                int(lease.ends),
+                len(events),
+                *events,
+            ]
+        for lease, length in zip(leases, await self._write([self._shard], arguments), strict=True):
+            if length < 0:
+                lease.lost = True
+            else:
+                lease.num_stored = length
+
+    async def release(self, lease: Lease, delay_seconds: float = 0) -> None:
+        await self._release([self._shard], [lease.job_id, lease.token, delay_seconds])
+        lease.lost = True

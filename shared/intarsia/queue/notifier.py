@@ -1,0 +1,106 @@
+"""Pushes new events to any number of followers over one Redis connection."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from redis.asyncio import Redis
+from redis.asyncio.client import PubSub
+
+from intarsia.connections import KEY_PREFIX, REDIS_ERRORS
+
+log = logging.getLogger(__name__)
+
+MAX_UNREAD_EVENTS = 256
+RECONNECT_SECONDS = 0.25
+
+# Keeps the connection in subscriber mode while nobody follows a job.
+_IDLE_CHANNEL = f"{KEY_PREFIX}idle"
+
+
+class Inbox:
+    """One follower's unread events. They are only a short cut: the log in Redis is the record."""
+
+    def __init__(self) -> None:
+        self.events: deque[tuple[int, bytes]] = deque(maxlen=MAX_UNREAD_EVENTS)
+        self.missed = True  # events may have been written that were not pushed
+        self.changed = asyncio.Event()
+
+    def mark_missed(self) -> None:
+        self.missed = True
+        self.changed.set()
+
+
+class Notifier:
+    def __init__(self, redis: Redis) -> None:
+        self._redis = redis
+        self._inboxes: dict[bytes, set[Inbox]] = {}
+        self._changed_channels: set[bytes] = set()
+        self._channels_changed = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+
+    @contextmanager
+    def inbox(self, channel_name: str) -> Iterator[Inbox]:
+        if self._task is None:
+            self._task = asyncio.create_task(self._run())
+        channel, inbox = channel_name.encode(), Inbox()
+        self._inboxes.setdefault(channel, set()).add(inbox)
+        self._note_change(channel)
+        try:
+            yield inbox
+        finally:
+            self._inboxes[channel].remove(inbox)
+            if not self._inboxes[channel]:
+                del self._inboxes[channel]
+                self._note_change(channel)
+
+    def reconnect(self) -> None:
+        """For a follower that found unpushed events: the connection may be dead without being closed."""
+        if self._task is not None:
+            self._task.cancel()
+            self._task = asyncio.create_task(self._run())
+
+    async def close(self) -> None:
+        if self._task is not None:
+            task, self._task = self._task, None
+            task.cancel()
+            with suppress(asyncio.CancelledError):
+                await task
+
+    def _note_change(self, channel: bytes) -> None:
+        self._changed_channels.add(channel)
+        self._channels_changed.set()
+
+    async def _run(self) -> None:
+        while True:
+            try:
+                async with self._redis.pubsub() as pubsub, asyncio.TaskGroup() as tasks:
+                    self._changed_channels.clear()
+                    await pubsub.subscribe(_IDLE_CHANNEL, *self._inboxes)
+                    tasks.create_task(self._update_subscriptions(pubsub))
+                    await self._deliver(pubsub)
+            except* REDIS_ERRORS as errors:
+                log.debug("lost the event connection: %s", errors.exceptions[0])
+            await asyncio.sleep(RECONNECT_SECONDS)
+
+    async def _update_subscriptions(self, pubsub: PubSub) -> None:
+        while await self._channels_changed.wait():
+            self._channels_changed.clear()
+            changed, self._changed_channels = self._changed_channels, set()
+            wanted = {channel for channel in changed if channel in self._inboxes}
+            if wanted:
+                await pubsub.subscribe(*wanted)
+            if changed - wanted:
+                await pubsub.unsubscribe(*changed - wanted)
+
+    async def _deliver(self, pubsub: PubSub) -> None:
+        async for message in pubsub.listen():
+            for inbox in self._inboxes.get(message["channel"], ()):
+                if message["type"] == "message":
+                    number, _, event = message["data"].partition(b":")
+                    inbox.events.append((int(number), event))
+                    inbox.changed.set()
+                elif message["type"] == "subscribe":
+                    inbox.mark_missed()

@@ -1,0 +1,236 @@
+"""The queue as producers and readers use it."""
+
+import asyncio
+import hashlib
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from redis.asyncio import Redis
+from redis.exceptions import NoScriptError, OutOfMemoryError
+
+from intarsia.connections import reaching
+from intarsia.errors import Conflict, InvalidRequest, QueueFull, Unavailable
+from intarsia.job_formats import parse_stored
+from intarsia.job_keys import PRIORITY_NAMES, job_key, job_shard, model_shard, no_such_job
+from intarsia.jobs import Submission
+from intarsia.queue.lua import script
+from intarsia.queue.notifier import Notifier
+from intarsia.settings import Settings
+from intarsia.v1.common_pb2 import PRIORITY_BATCH
+from intarsia.v1.jobs_pb2 import Event, Job
+
+EVENTS_PER_READ = 1024
+POLL_SECONDS = 5  # a follower that hears nothing reads the log, which also enforces the deadline
+OUTAGE_SECONDS = 120  # how long a follower waits for Redis to return
+REPLICA_WAIT_MS = 3000
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    state: Literal["queued", "running", "finished"]
+    created: float  # Unix time
+    deadline: float
+    tries: int  # crashes in a row with no progress
+    num_events: int
+
+
+@dataclass(frozen=True)
+class GivenUp:
+    job_id: str
+    cause: str
+
+
+class JobQueue:
+    """Every method raises Unavailable if Redis is down, and NotFound for an unknown job."""
+
+    def __init__(self, redis: Redis, settings: Settings) -> None:
+        self._redis = redis
+        self._settings = settings
+        self._notifier = Notifier(redis)
+        self._enqueue, self._cancel, self._read = (script(redis, n) for n in ("enqueue", "cancel", "read"))
+
+    async def submit(self, submission: Submission, idempotency_key: str | None = None) -> str:
+        """The id of the job, now durable. A key seen before gives the first job's id, or Conflict."""
+        return (await self.submit_group([submission], [idempotency_key]))[0]
+
+    async def submit_group(
+        self, submissions: Sequence[Submission], idempotency_keys: Sequence[str | None] | None = None
+    ) -> list[str]:
+        """Jobs that one worker should take together, since they share a prefix.
+
+        After QueueFull some may have been accepted; submitting the same group again adds only the rest.
+        """
+        group = submissions[0].job.id if len(submissions) > 1 else ""
+        keys = idempotency_keys or [None] * len(submissions)
+        calls = [self._enqueue_arguments(s, key, group) for s, key in zip(submissions, keys, strict=True)]
+        with reaching(self._redis):
+            try:
+                replies = await self._run_enqueues(calls)
+            except NoScriptError:
+                await self._redis.script_load(self._enqueue.script)
+                replies = await self._run_enqueues(calls)
+        return [_accepted_id(*reply) for reply in replies]
+
+    async def cancel(self, job_id: str) -> bool:
+        """False if the job had already finished."""
+        with reaching(self._redis):
+            outcome: int = await self._cancel([job_shard(job_id)], [job_id])
+        if outcome < 0:
+            raise no_such_job(job_id)
+        return outcome == 1
+
+    async def status(self, job_id: str) -> JobStatus:
+        return (await self._read_part(job_id, 0, 0))[0]
+
+    async def job(self, job_id: str) -> Job:
+        with reaching(self._redis):
+            payload: Any = await self._redis.hget(job_key(job_id), "job")
+        if payload is None:
+            raise no_such_job(job_id)
+        return parse_stored(Job, payload)
+
+    async def read_log(self, job_id: str, after: int = 0) -> list[Event]:
+        """The events so far. They are numbered from 1, so the first returned is number `after + 1`."""
+        events: list[Event] = []
+        while True:
+            status, part = await self._read_part(job_id, after + len(events), EVENTS_PER_READ)
+            events += [parse_stored(Event, data) for data in part]
+            if len(part) < EVENTS_PER_READ or after + len(events) >= status.num_events:
+                return events
+
+    async def follow(self, job_id: str, after: int = 0) -> AsyncGenerator[tuple[int, Event]]:
+        """Each event past number `after` with its number, once and in order, up to the final one."""
+        with self._notifier.inbox(f"{job_key(job_id)}:events") as inbox:
+            has_read = was_silent = False
+            while True:
+                inbox.changed.clear()
+                if inbox.missed:
+                    inbox.missed = False
+                    status, part = await self._read_part_patiently(job_id, after, has_read)
+                    if status.state == "finished" and not part:
+                        return
+                    if part and was_silent and not inbox.events:
+                        self._notifier.reconnect()
+                    has_read, was_silent = True, False
+                    inbox.missed |= len(part) == EVENTS_PER_READ
+                elif inbox.events:
+                    number, data = inbox.events.popleft()
+                    inbox.missed = number > after + 1
+                    part = [data] if number == after + 1 else []
+                else:
+                    part = []
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(POLL_SECONDS):
+                            await inbox.changed.wait()
+                    if not inbox.changed.is_set():
+                        inbox.missed = was_silent = True
+                for data in part:
+                    after += 1
+                    event = parse_stored(Event, data)
+                    yield after, event
+                    if event.HasField("final"):
+                        return
+
+    async def read_upload(self, job_id: str, handle: str) -> bytes | None:
+        """The file that `handle` ("upload:<hash>") names, while its job is unfinished."""
+        with reaching(self._redis):
+            data: Any = await self._redis.hget(f"{job_key(job_id)}:uploads", handle)
+        return None if data is None else bytes(data)
+
+    async def depth(self, model: str) -> dict[str, int]:
+        """Jobs that no worker has claimed yet, for "live" and for "batch"."""
+        with reaching(self._redis):
+            return {
+                name: await self._redis.xlen(f"{model_shard(model)}ready:{name}")
+                for name in PRIORITY_NAMES.values()
+            }
+
+    async def given_up(self, model: str, limit: int = 20) -> list[GivenUp]:
+        """The latest jobs that kept crashing workers, and queue entries that named no job."""
+        with reaching(self._redis):
+            entries: Any = await self._redis.xrevrange(f"{model_shard(model)}given-up", count=limit)
+        return [GivenUp(e[b"job"].decode(errors="replace"), e[b"cause"].decode()) for _, e in entries]
+
+    async def close(self) -> None:
+        """Stops following. The Redis client stays open."""
+        await self._notifier.close()
+
+    def _enqueue_arguments(self, submission: Submission, key: str | None, group: str) -> list[Any]:
+        job, settings = submission.job, self._settings
+        is_batch = job.priority == PRIORITY_BATCH
+        max_bytes = int(settings.max_queue_mb * 2**20) // (2 if is_batch else 1)
+        payload = job.SerializeToString()
+        size = len(payload) + sum(map(len, submission.uploads.values()))
+        if size > max_bytes:
+            raise InvalidRequest(
+                f"the job has {size} bytes, and the queue takes {max_bytes} (--max-queue-mb)"
+            )
+        return [
+            job_shard(job.id),
+            job.id,
+            payload,
+            PRIORITY_NAMES[job.priority],
+            group,
+            settings.batch_deadline_seconds if is_batch else settings.job_deadline_seconds,
+            max(1, round(settings.result_ttl_seconds * 1000)),
+            settings.max_queued_batch_jobs if is_batch else settings.max_queued_jobs,
+            max_bytes,
+            "" if key is None else hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest(),
+            submission.fingerprint(),
+            *(item for upload in submission.uploads.items() for item in upload),
+        ]
+
+    async def _run_enqueues(self, calls: list[list[Any]]) -> list[Any]:
+        replicas = self._settings.replicas_to_acknowledge
+        # One connection, since WAIT covers only its own connection's writes; and MULTI by hand,
+        # since WAIT does not block inside it. MULTI keeps a group's entries together.
+        pipeline = self._redis.pipeline(transaction=False)
+        pipeline.execute_command("MULTI")
+        for arguments in calls:
+            pipeline.execute_command("EVALSHA", self._enqueue.sha, 1, *arguments)
+        pipeline.execute_command("EXEC")
+        if replicas:
+            pipeline.execute_command("WAIT", replicas, REPLICA_WAIT_MS)
+        try:
+            replies = await pipeline.execute()
+            outcomes: list[Any] = replies[len(calls) + 1]
+            for outcome in outcomes:
+                if isinstance(outcome, Exception):
+                    raise outcome
+        except OutOfMemoryError:
+            raise QueueFull("the queue's Redis is out of memory; try again later") from None
+        if replicas and replies[-1] < replicas:
+            raise Unavailable(f"only {replies[-1]} of {replicas} Redis replicas confirmed the job")
+        return outcomes
+
+    async def _read_part(self, job_id: str, after: int, limit: int) -> tuple[JobStatus, list[bytes]]:
+        with reaching(self._redis):
+            reply = await self._read([job_shard(job_id)], [job_id, min(max(after, 0), 2**53), limit])
+        if reply is None:
+            raise no_such_job(job_id)
+        state, created, deadline, tries, num_events, events = reply
+        return JobStatus(state.decode(), float(created), float(deadline), int(tries), num_events), events
+
+    async def _read_part_patiently(
+        self, job_id: str, after: int, has_read: bool
+    ) -> tuple[JobStatus, list[bytes]]:
+        give_up_at = asyncio.get_running_loop().time() + (OUTAGE_SECONDS if has_read else POLL_SECONDS)
+        while True:
+            try:
+                return await self._read_part(job_id, after, EVENTS_PER_READ)
+            except Unavailable:
+                if asyncio.get_running_loop().time() > give_up_at:
+                    raise
+                await asyncio.sleep(0.25)
+
+
+def _accepted_id(outcome: bytes, value: Any) -> str:
+    if outcome == b"conflict":
+        raise Conflict("the idempotency key was already used for a different request")
+    if outcome == b"too_many":
+        raise QueueFull(f"the queue is full, with {value} unfinished jobs; try again later")
+    if outcome == b"too_large":
+        raise QueueFull(f"the queue is full, with {value} bytes of unfinished jobs; try again later")
+    return str(value.decode())

@@ -1,0 +1,40 @@
+#!lua
+-- Accepts a job. With no allow-oom flag, a full Redis refuses this script and runs all the others.
+-- ARGV: the ten below, then each upload's handle and bytes.
+-- Returns {'accepted', id}, {'conflict', id}, {'too_many', jobs} or {'too_large', bytes in use}.
+local id, payload, priority, group, deadline_s, ttl_ms, max_jobs, max_bytes, key_hash, fingerprint = unpack(ARGV, 1, 10)
+local job = job_key(id)
+local open = shard .. 'open:' .. priority
+local idempotency = key_hash ~= '' and shard .. 'idempotency:' .. key_hash
+
+local known = idempotency and redis.call('GET', idempotency) or id
+if redis.call('EXISTS', job_key(known)) == 1 then
+  if redis.call('HGET', job_key(known), 'fingerprint') ~= fingerprint then return { 'conflict', known } end
+  -- A write, so that a WAIT after this script covers the first one too.
+  redis.call('HINCRBY', job_key(known), 'repeats', 1)
+  return { 'accepted', known }
+end
+
+fail_some_overdue()
+local jobs = redis.call('ZCARD', open)
+if jobs >= tonumber(max_jobs) then return { 'too_many', jobs } end
+local size = #payload
+for index = 12, #ARGV, 2 do
+  size = size + #ARGV[index]
+end
+local used = tonumber(redis.call('GET', used_bytes) or 0)
+if used + size > tonumber(max_bytes) then return { 'too_large', used } end
+
+local entry = redis.call('XADD', shard .. 'ready:' .. priority, '*', 'job', id, 'group', group)
+redis.call('HSET', job, 'job', payload, 'state', 'queued', 'priority', priority, 'entry', entry, 'size', size,
+  'created', now, 'deadline', now + deadline_s, 'ttl_ms', ttl_ms, 'tries', 0, 'fingerprint', fingerprint)
+for index = 11, #ARGV, 2 do
+  redis.call('HSET', job .. ':uploads', ARGV[index], ARGV[index + 1])
+end
+if idempotency then
+  redis.call('SET', idempotency, id)
+  redis.call('HSET', job, 'idempotency', idempotency)
+end
+redis.call('ZADD', open, now + deadline_s, id)
+redis.call('INCRBY', used_bytes, size)
+return { 'accepted', id }

@@ -1,0 +1,84 @@
+"""A job's log, folded into what a caller wants."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal, Self
+
+from intarsia.errors import IntarsiaError, JobCancelled, error_from_code
+from intarsia.v1.jobs_pb2 import Event, Final, Logprobs, Timeline, Tokens, Usage
+
+
+@dataclass
+class Choice:
+    """One answer, or in a stream the next part of it."""
+
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[Logprobs] = field(default_factory=list)
+    finish_reason: str | None = None  # "stop" or "length", once the answer has ended
+
+
+@dataclass
+class Delta(Choice):
+    event: int = 0  # pass it as `after` to go on from here
+
+    @classmethod
+    def from_tokens(cls, tokens: Tokens, event: int) -> Self:
+        finish_reason = tokens.finish_reason or None
+        return cls(
+            tokens.choice, tokens.text, list(tokens.token_ids), list(tokens.logprobs), finish_reason, event
+        )
+
+
+@dataclass
+class Result:
+    id: str
+    status: Literal["unfinished", "completed", "failed", "cancelled"] = "unfinished"
+    choices: list[Choice] = field(default_factory=list)
+    usage: Usage = field(default_factory=Usage)
+    timeline: Timeline = field(default_factory=Timeline)
+    error: IntarsiaError | None = None
+
+    @property
+    def text(self) -> str:
+        """The first choice's text."""
+        return self.choices[0].text if self.choices else ""
+
+    @classmethod
+    def from_events(cls, job_id: str, events: Iterable[Event]) -> Self:
+        result = cls(job_id)
+        for event in events:
+            result.add(event)
+        return result
+
+    def add(self, event: Event) -> None:
+        if event.HasField("tokens"):
+            self._add_tokens(event.tokens)
+        elif event.HasField("started"):
+            self.usage.prompt_tokens = event.started.prompt_tokens
+            self.usage.image_tokens = event.started.image_tokens
+        elif event.HasField("final"):
+            self.usage.cached_tokens = event.final.usage.cached_tokens
+            self.timeline = event.final.timeline
+            self.error = error_of(event.final)
+            if self.error is None:
+                self.status = "completed"
+            else:
+                self.status = "cancelled" if isinstance(self.error, JobCancelled) else "failed"
+
+    def _add_tokens(self, tokens: Tokens) -> None:
+        while len(self.choices) <= tokens.choice:
+            self.choices.append(Choice(len(self.choices)))
+        choice = self.choices[tokens.choice]
+        choice.text += tokens.text
+        choice.token_ids += tokens.token_ids
+        choice.logprobs += tokens.logprobs
+        choice.finish_reason = tokens.finish_reason or None
+        self.usage.completion_tokens += len(tokens.token_ids)
+
+
+def error_of(final: Final) -> IntarsiaError | None:
+    if not final.HasField("error"):
+        return None
+    return error_from_code(final.error.code, final.error.message, final.error.param)

@@ -1,0 +1,93 @@
+"""The Python client, for programs with no event loop."""
+
+import asyncio
+import threading
+from collections.abc import Coroutine, Iterator, Mapping, Sequence
+from typing import Any, Self, TypeVar, Unpack
+
+from intarsia.client import AsyncClient, Embedding
+from intarsia.client_input import ImageInput, SubmitOptions
+from intarsia.results import Delta, Result
+from intarsia.settings import Settings
+
+T = TypeVar("T")
+
+
+class Client:
+    """AsyncClient's methods, blocking. Several threads may share one."""
+
+    def __init__(
+        self,
+        redis_url: str | None = None,
+        *,
+        model: str | None = None,
+        vision_target: str | None = None,
+        settings: Settings | None = None,
+    ) -> None:
+        self._client = AsyncClient(redis_url, model=model, vision_target=vision_target, settings=settings)
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="intarsia-client", daemon=True)
+        self._thread.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def submit(
+        self,
+        prompt: str | Sequence[Mapping[str, Any]] | None = None,
+        images: Sequence[ImageInput] = (),
+        **options: Unpack[SubmitOptions],
+    ) -> str:
+        return self._call(self._client.submit(prompt, images, **options))
+
+    def stream(self, job_id: str, after: int = 0) -> Iterator[Delta]:
+        # A stream left half-read is closed by the loop's own hook for asynchronous generators.
+        deltas = self._client.stream(job_id, after)
+
+        async def next_delta() -> Delta | None:
+            return await anext(deltas, None)
+
+        while (delta := self._call(next_delta())) is not None:
+            yield delta
+
+    def wait(self, job_id: str, timeout: float | None = None) -> Result:
+        return self._call(self._client.wait(job_id, timeout))
+
+    def cancel(self, job_id: str) -> bool:
+        return self._call(self._client.cancel(job_id))
+
+    def embed(
+        self,
+        images: Sequence[ImageInput],
+        *,
+        detail: str = "auto",
+        max_pixels: int = 0,
+        tensors: bool = False,
+    ) -> list[list[Embedding]]:
+        return self._call(self._client.embed(images, detail=detail, max_pixels=max_pixels, tensors=tensors))
+
+    def close(self) -> None:
+        if self._loop.is_closed():
+            return
+        self._call(self._shut_down())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    async def _shut_down(self) -> None:
+        await self._client.close()
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await asyncio.gather(*others, return_exceptions=True)
+        await self._loop.shutdown_asyncgens()
+
+    def _call(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C
