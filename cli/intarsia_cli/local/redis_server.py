@@ -38,6 +38,18 @@ def socket_url(path: Path) -> str:
     return f"unix://{quote(str(path))}"
 
 
+def answers(path: Path) -> bool:
+    """Whether a Redis there has loaded its data. A bare socket lets services start before redis-py loads."""
+    try:
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(1)
+            connection.connect(str(path))
+            connection.sendall(b"PING\r\n")
+            return connection.recv(64).startswith((b"+PONG", b"-NOAUTH"))
+    except OSError:
+        return False
+
+
 class EmbeddedRedis(Child):
     """Keeps nothing on disk unless `options` say so."""
 
@@ -63,15 +75,13 @@ class EmbeddedRedis(Child):
         )
 
     def answers(self) -> bool:
-        """Whether it has loaded its data. A bare socket, so that services can start before redis-py loads."""
-        try:
-            with socket.socket(socket.AF_UNIX) as connection:
-                connection.settimeout(1)
-                connection.connect(str(self.socket))
-                connection.sendall(b"PING\r\n")
-                return connection.recv(64).startswith((b"+PONG", b"-NOAUTH"))
-        except OSError:
-            return False
+        return answers(self.socket)
+
+    def start(self) -> None:
+        if (self.exit_status or 0) > 0:
+            # It could not read its files. The cache's are disposable; the queue has no snapshot.
+            (self.folder / SNAPSHOT).unlink(missing_ok=True)
+        super().start()
 
     def cause_of_death(self) -> str:
         assert self.log_file

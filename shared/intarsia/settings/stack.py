@@ -17,7 +17,7 @@ class StackSettings(BaseModel):
     )
     queue_fsync: Literal["always", "everysec", "no"] = Field(
         default="no",
-        description="When a local queue Redis forces its log to disk. It matters for power cuts, not crashes.",
+        description="When a local queue Redis forces its log to disk, which matters in a power cut.",
     )
     local_cache_mb: int = Field(default=1024, gt=0, description="MiB of embeddings in a local cache Redis.")
     drain_seconds: float = Field(

@@ -1,0 +1,58 @@
+"""`intarsia cache`."""
+
+import json
+
+import click
+
+from intarsia.settings import Settings
+from intarsia_cli.flags import SettingsCommand
+
+
+@click.group()
+def cache() -> None:
+    """List or prune converted models and other built files."""
+
+
+@cache.command("list", cls=SettingsCommand, shows=["cache_dir"])
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def list_artifacts(settings: Settings, as_json: bool) -> None:
+    """List built files. Downloaded weights are Hugging Face's: see `hf cache ls`."""
+    from intarsia_cli.stored_artifacts import stored_artifacts
+    from intarsia_cli.tables import size_text, table
+
+    artifacts = stored_artifacts(settings.cache_dir)
+    if as_json:
+        records = [
+            {"path": str(each.path), "bytes": each.size, "idle_days": each.idle_days, "whole": each.whole}
+            for each in artifacts
+        ]
+        click.echo(json.dumps(records, indent=2))
+        return
+    rows = [
+        (
+            each.path.name,
+            size_text(each.size),
+            f"{each.idle_days:.0f} days ago" if each.whole else "unfinished",
+        )
+        for each in artifacts
+    ]
+    if rows:
+        click.echo(table([("NAME", "SIZE", "LAST USED"), *rows]))
+    click.echo(f"{size_text(sum(each.size for each in artifacts))} in {settings.cache_dir / 'artifacts'}")
+
+
+@cache.command(cls=SettingsCommand, shows=["cache_dir"])
+@click.option("--days", type=click.FloatRange(min=0), default=30, show_default=True, help="Days without use.")
+@click.option("--all", "everything", is_flag=True, help="Remove all built files.")
+@click.option("--dry-run", is_flag=True, help="Only say what would go.")
+def prune(settings: Settings, days: float, everything: bool, dry_run: bool) -> None:
+    """Remove unfinished builds and those not used lately. They are built again when needed."""
+    from intarsia_cli.stored_artifacts import stored_artifacts
+    from intarsia_cli.tables import size_text
+
+    freed = 0
+    for artifact in stored_artifacts(settings.cache_dir):
+        if (everything or not artifact.whole or artifact.idle_days >= days) and artifact.remove(dry_run):
+            freed += artifact.size
+            click.echo(artifact.path.name)
+    click.echo(f"{'Would free' if dry_run else 'Freed'} {size_text(freed)}")

@@ -1,0 +1,197 @@
+"""Runs a stack on this machine, and restarts any part of it that dies."""
+
+import asyncio
+import logging
+import signal
+import socket
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
+from typing import TYPE_CHECKING
+
+from intarsia.errors import ConfigError
+from intarsia.settings import Settings
+from intarsia_cli.local.data_dir import publish_queue, try_lock
+from intarsia_cli.local.processes import Child, Nursery
+from intarsia_cli.local.redis_binary import ensure_redis
+from intarsia_cli.local.redis_server import EmbeddedRedis, cache_options, queue_options
+from intarsia_cli.local.service import Service, plan_services
+
+if TYPE_CHECKING:
+    from intarsia.fleet import Member
+
+log = logging.getLogger(__name__)
+
+FIRST_RESTART_DELAY = 0.25
+MAX_RESTART_DELAY = 30.0
+# A child that ran this long was healthy, so its next restart is immediate.
+HEALTHY_SECONDS = 10.0
+# Time to exit after draining, and for Redis to write its files.
+EXIT_SECONDS = 5.0
+REDIS_EXIT_SECONDS = 60.0
+# One-off commands load and save their cache on every run, so it is kept small.
+ONE_OFF_CACHE_MB = 128
+# Each role needs the later ones to finish its work.
+STOP_ORDER = ("gateway", "worker", "vision")
+
+
+class LocalStack:
+    """`settings` reach the running stack, and `members` are its services. Made by `local_stack`."""
+
+    def __init__(self, settings: Settings, serving: bool, cleanup: ExitStack) -> None:
+        self.settings = settings
+        self.members: list[Member] = []
+        self.queue_url: str | None = None  # of its own Redis, for showing to the user
+        self._serving = serving
+        self._cleanup = cleanup
+        self._nursery = Nursery()
+        cleanup.callback(self._nursery.close)
+        self._redises: list[EmbeddedRedis] = []
+        self._services: list[Service] = []
+        self._keepers: list[asyncio.Task[None]] = []
+
+    async def start(self) -> None:
+        if not self.settings.redis_url:
+            await self._start_redises()
+        for role, settings in plan_services(self.settings, with_gateway=self._serving):
+            number = 1 + sum(service.role == role for service in self._services)
+            self._services.append(Service(self._nursery, role, number, settings))
+            self._services[-1].start()
+        await self._wait_for_services()
+        self._keepers = [asyncio.create_task(_keep_alive(child)) for child in self._redises + self._services]
+
+    async def drain(self) -> None:
+        """Let the services finish or hand over their work."""
+        self._stop_restarting()
+        for role in STOP_ORDER:
+            services = [service for service in self._services if service.role == role]
+            await _terminate(services, self.settings.drain_seconds + EXIT_SECONDS)
+
+    async def stop(self) -> None:
+        self._stop_restarting()
+        for service in self._services:
+            service.kill()
+        await _terminate(self._redises, REDIS_EXIT_SECONDS)
+
+    def _stop_restarting(self) -> None:
+        for keeper in self._keepers:
+            keeper.cancel()
+
+    async def _start_redises(self) -> None:
+        settings, scratch = self.settings, self._nursery.folder
+        queue_config, cache_mb = queue_options(settings), settings.local_cache_mb
+        if self._serving:
+            if not try_lock(settings.data_dir, self._cleanup):
+                raise ConfigError(
+                    f"another `intarsia serve` is using {settings.data_dir}; stop it, or pass another --data-dir"
+                )
+            queue_folder, cache_folder = settings.data_dir / "queue", settings.data_dir / "cache"
+        else:
+            queue_folder, cache_folder = scratch / "queue", scratch / "cache"
+            cache_mb = min(cache_mb, ONE_OFF_CACHE_MB)
+            with suppress(OSError):  # a cache between runs is optional
+                if try_lock(kept := settings.data_dir / "one-off-cache", self._cleanup):
+                    cache_folder = kept
+        program = ensure_redis(settings.cache_dir)
+        self._redises.append(
+            queue := EmbeddedRedis(self._nursery, "queue", program, queue_folder, queue_config)
+        )
+        urls = {"redis_url": queue.url}
+        if not settings.cache_url and settings.encoders:
+            cache = EmbeddedRedis(self._nursery, "cache", program, cache_folder, cache_options(cache_mb))
+            self._redises.append(cache)
+            urls["cache_url"] = cache.url
+        self.settings = settings.model_copy(update=urls)
+        for server in self._redises:
+            server.start()
+        for server in self._redises:
+            # A second try starts the cache without a snapshot that it could not read.
+            if not await _loads(server):
+                server.start()
+                if not await _loads(server):
+                    raise ConfigError(server.cause_of_death())
+        if self._serving:
+            self.queue_url = publish_queue(settings.data_dir, queue.socket, self._cleanup)
+
+    async def _wait_for_services(self) -> None:
+        # Imported after the children were started, so that it overlaps with their own start.
+        from intarsia import fleet, metrics
+        from intarsia.connections import REDIS_ERRORS, check, queue_redis
+        from intarsia_cli.local.progress import BuildProgress
+
+        progress = BuildProgress(self.settings.cache_dir)
+        pids, host = {service.pid for service in self._services}, socket.gethostname()
+        async with queue_redis(self.settings) as redis:
+            await check(redis)
+            if self._redises:
+                await fleet.clear(redis)
+                await metrics.clear(redis)
+            while True:
+                for child in self._redises + self._services:
+                    if not child.running:
+                        raise ConfigError(child.cause_of_death())
+                with suppress(*REDIS_ERRORS):
+                    members = await fleet.members(redis)
+                    self.members = [
+                        member for member in members if member.pid in pids and member.host == host
+                    ]
+                if {member.pid for member in self.members} == pids:
+                    return
+                progress.report()
+                await asyncio.sleep(0.03)
+
+
+@asynccontextmanager
+async def local_stack(settings: Settings, serving: bool = False) -> AsyncIterator[LocalStack]:
+    """A stack that is ready for jobs. Raises a child's own error if one fails to start.
+
+    A serving stack has a gateway, and keeps its queue in `data_dir`. Any other is a one-off: it takes
+    no fixed port, so any number can run at once. Leaving the block kills what `drain` has not stopped.
+    """
+    if not serving:
+        settings = settings.model_copy(update={"host": "127.0.0.1", "grpc_port": 0})
+    with ExitStack() as cleanup:
+        stack = LocalStack(settings, serving, cleanup)
+        try:
+            await stack.start()
+            yield stack
+        finally:
+            await stack.stop()
+
+
+async def _loads(server: EmbeddedRedis) -> bool:
+    while server.running:
+        if server.answers():
+            return True
+        await asyncio.sleep(0.003)
+    return False
+
+
+async def _keep_alive(child: Child) -> None:
+    delay = 0.0
+    while True:
+        started = time.monotonic()
+        while child.running:
+            await asyncio.sleep(0.1)
+        if time.monotonic() - started > HEALTHY_SECONDS:
+            delay = 0.0
+        log.warning("restarting %s in %g s: %s", child.name, delay, child.cause_of_death())
+        await asyncio.sleep(delay)
+        delay = min(max(2 * delay, FIRST_RESTART_DELAY), MAX_RESTART_DELAY)
+        try:
+            child.start()
+        except OSError as error:  # out of memory or of processes, which may pass
+            log.error("cannot start %s: %s", child.name, error)
+
+
+async def _terminate(children: Sequence[Child], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    try:
+        for child in children:
+            child.send_signal(signal.SIGTERM)
+            child.send_signal(signal.SIGCONT)
+        while any(child.running for child in children) and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
+    finally:
+        for child in children:
+            child.kill()

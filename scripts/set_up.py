@@ -1,0 +1,95 @@
+"""Make .venv and install the project into it. `./run` calls this as `set_up.py base|dev STAMP`."""
+
+import fcntl
+import os
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+VENV = ROOT / ".venv"
+PYTHON = VENV / "bin" / "python"
+PIP = [str(PYTHON), "-m", "pip", "--disable-pip-version-check"]
+
+
+def succeeds(*command: str | Path, quiet: bool = False) -> bool:
+    return subprocess.run(command, capture_output=quiet, check=False).returncode == 0
+
+
+def make_venv() -> None:
+    home = VENV / "installed-in"
+    moved = home.exists() and home.read_text() != str(ROOT)
+    if moved or not (PYTHON.exists() and succeeds(*PIP, "--version", quiet=True)):
+        print("Making .venv")
+        made = succeeds(sys.executable, "-m", "venv", "--clear", VENV)
+        # Debian's Python can make no environment without a further package, but uv can.
+        if not made and not (shutil.which("uv") and succeeds("uv", "venv", "--clear", "--seed", VENV)):
+            sys.exit("intarsia: cannot make .venv; install your system's python3-venv package, or uv")
+    home.write_text(str(ROOT))
+
+
+def has_nvidia_gpu() -> bool:
+    listed = shutil.which("nvidia-smi") and succeeds("nvidia-smi", "-L", quiet=True)
+    return bool(listed) or Path("/dev/nvidiactl").exists()
+
+
+def install_cpu_torch() -> None:
+    """On Linux the usual torch brings gigabytes of CUDA libraries. Any torch already there is kept."""
+    if succeeds(PYTHON, "-c", "from importlib.metadata import version; version('torch')", quiet=True):
+        return
+    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    tested = next(each for each in dependencies if each.startswith("torch>=")).removeprefix("torch>=")
+    print("Installing PyTorch for the CPU")
+    torch = ["--no-deps", f"torch=={tested}"]
+    # Wheels that pip is set up to find on disk come first, then PyTorch's CPU index, which uv knows.
+    if succeeds(*PIP, "install", "--no-index", *torch, quiet=True):
+        return
+    uv = shutil.which("uv") or (succeeds(*PIP, "install", "--quiet", "uv") and VENV / "bin" / "uv")
+    if not (uv and succeeds(uv, "pip", "install", "--python", PYTHON, "--torch-backend", "cpu", *torch)):
+        print("No CPU build was found, so the larger default one is used")
+
+
+def install(requirement: str) -> bool:
+    """With uv if it is there, which is quicker; pip may still succeed, since it reads its own settings."""
+    uv = ["uv", "pip", "install", "--compile-bytecode", "--python", str(PYTHON)]
+    if shutil.which("uv") and succeeds(*uv, "--editable", requirement):
+        return True
+    return succeeds(*PIP, "install", "--editable", requirement)
+
+
+def main(extras: str, stamp: str) -> None:
+    os.chdir(ROOT)
+    sys.stdout = sys.stderr
+    with Path(__file__).open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # two first runs at once
+        stamp_file = VENV / f"installed-{extras}"
+        if PYTHON.exists() and stamp_file.exists() and stamp_file.read_text() == stamp:
+            return
+        # A stopped installer can leave a package half written, and would then take it for installed.
+        installing = VENV / "installing-first-time"
+        if installing.exists():
+            shutil.rmtree(VENV)
+        first_time = not VENV.exists()
+        make_venv()
+        if first_time:
+            installing.touch()
+        nvidia = has_nvidia_gpu()
+        if sys.platform == "linux" and not nvidia:
+            install_cpu_torch()
+        print("Installing Intarsia and its dependencies")
+        if not install(".[dev]" if extras == "dev" else "."):
+            sys.exit("intarsia: the installation failed; its messages are above")
+        if nvidia and not install(".[tensorrt]"):
+            print("TensorRT did not install, so the vision tower will run on Torch")
+        installing.unlink(missing_ok=True)
+        for name in {"base", extras}:
+            (VENV / f"installed-{name}").write_text(stamp)
+
+
+if __name__ == "__main__":
+    try:
+        main(*sys.argv[1:])
+    except KeyboardInterrupt:
+        sys.exit(130)
