@@ -67,7 +67,7 @@ class RoleProcess(Child):
     def is_ready(self):
         assert self.running, f"{self.cause_of_death()}:\n{self.log()}"
         if self.role != "gateway":
-            return any(member.pid == self.pid for member in self._stack.members())
+            return any(member.id.endswith(f":{self.pid}") for member in self._stack.members())
         try:
             http_get(f"{self.base_url}/healthz")
         except OSError:
@@ -149,12 +149,12 @@ class Stack:
     def client(self):
         from intarsia import Client
 
-        return Client(self.settings)
+        return Client(settings=self.settings)
 
     def async_client(self):
         from intarsia import AsyncClient
 
-        return AsyncClient(self.settings)
+        return AsyncClient(settings=self.settings)
 
     def members(self):
         from intarsia.fleet import members
@@ -166,9 +166,11 @@ class Stack:
 
         Processes flush their metrics periodically, so wait for a value with `wait_for_metric`.
         """
-        from intarsia.metrics import exposition
+        from intarsia.exposition import exposition
+        from intarsia.queue import JobQueue
 
-        families = text_string_to_metric_families(self._on_queue(exposition).decode())
+        text = self._on_queue(lambda redis: exposition(redis, JobQueue(redis, self.settings)))
+        families = text_string_to_metric_families(text.decode())
         samples = (sample for family in families for sample in family.samples)
         return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
 

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from typing import TYPE_CHECKING
 
-from intarsia.errors import ConfigError
+from intarsia.errors import ConfigError, Unavailable
 from intarsia.settings import Settings
 from intarsia_cli.local.data_dir import publish_queue, try_lock
 from intarsia_cli.local.processes import Child, Nursery
@@ -83,7 +83,7 @@ class LocalStack:
         if self._serving:
             if not try_lock(settings.data_dir, self._cleanup):
                 raise ConfigError(
-                    f"another `intarsia serve` is using {settings.data_dir}; stop it, or pass another --data-dir"
+                    f"another `intarsia serve` is using {settings.data_dir}; pass another --data-dir"
                 )
             queue_folder, cache_folder = settings.data_dir / "queue", settings.data_dir / "cache"
         else:
@@ -116,26 +116,23 @@ class LocalStack:
     async def _wait_for_services(self) -> None:
         # Imported after the children were started, so that it overlaps with their own start.
         from intarsia import fleet, metrics
-        from intarsia.connections import REDIS_ERRORS, check, queue_redis
+        from intarsia.connections import check, queue_redis
         from intarsia_cli.local.progress import BuildProgress
 
         progress = BuildProgress(self.settings.cache_dir)
-        pids, host = {service.pid for service in self._services}, socket.gethostname()
+        own_ids = tuple(f"@{socket.gethostname()}:{service.pid}" for service in self._services)
         async with queue_redis(self.settings) as redis:
             await check(redis)
             if self._redises:
-                await fleet.clear(redis)
-                await metrics.clear(redis)
+                await redis.delete(fleet.MEMBERS_KEY, metrics.METRICS_KEY)
             while True:
                 for child in self._redises + self._services:
                     if not child.running:
                         raise ConfigError(child.cause_of_death())
-                with suppress(*REDIS_ERRORS):
+                with suppress(Unavailable):
                     members = await fleet.members(redis)
-                    self.members = [
-                        member for member in members if member.pid in pids and member.host == host
-                    ]
-                if {member.pid for member in self.members} == pids:
+                    self.members = [member for member in members if member.id.endswith(own_ids)]
+                if len(self.members) == len(self._services):
                     return
                 progress.report()
                 await asyncio.sleep(0.03)

@@ -1,0 +1,52 @@
+"""`intarsia ask`."""
+
+from typing import IO, Any
+
+import click
+
+from intarsia.settings import Settings
+from intarsia.settings.hardware import HardwareSettings
+from intarsia.settings.model import ModelSettings
+from intarsia_cli.flags import SettingsCommand
+
+
+@click.command(
+    cls=SettingsCommand, quiet=True, shows=(ModelSettings, HardwareSettings, "redis_url", "log_level")
+)
+@click.argument("question")
+@click.argument("images", metavar="[IMAGE]...", nargs=-1, type=click.Path(readable=False))
+@click.option(
+    "--detail",
+    type=click.Choice(["auto", "low", "high", "original"]),
+    default="auto",
+    help="low is one tile, high the model's reference processing; auto never enlarges an image.",
+)
+@click.option(
+    "--max-tokens", type=click.IntRange(min=1), default=1024, help="The longest answer. Default: 1024."
+)
+@click.option("--temperature", type=float, default=0, help="Default: 0, which is greedy.")
+@click.option("--seed", type=int, help="Makes a sampled answer repeatable.")
+@click.option("--schema", type=click.File("rb"), help="A JSON Schema file that the answer must follow.")
+@click.option("--pages", default="", help="PDF pages, such as 1-3,7. Default: all.")
+@click.option("--dpi", type=click.IntRange(min=1), help="PDF resolution.")
+@click.option(
+    "--json", "as_json", is_flag=True, help="Print the answer, usage and timeline as one JSON object."
+)
+def ask(
+    settings: Settings,
+    question: str,
+    images: tuple[str, ...],
+    schema: IO[bytes] | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Answer one question about images or PDFs, given as files or URLs.
+
+    The answer streams to stdout. With --redis-url a running fleet answers; otherwise a stack is started.
+    """
+    from intarsia_cli.question import Question, answer, read_schema
+    from intarsia_cli.signals import run_until_signal
+
+    options["json_schema"] = read_schema(schema) if schema else None
+    given: Any = {name: value for name, value in options.items() if value is not None}
+    run_until_signal(answer(Question(question, images, given), settings, as_json))

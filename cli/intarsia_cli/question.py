@@ -1,0 +1,107 @@
+"""Answers one question, from a running fleet or from a stack of its own."""
+
+import asyncio
+import io
+import json
+import logging
+import sys
+from collections.abc import Sequence
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+from typing import IO
+
+from google.protobuf.message import Message
+
+from intarsia.client_input import SubmitOptions, build_submission
+from intarsia.connections import queue_redis
+from intarsia.errors import IntarsiaError, InvalidRequest
+from intarsia.jobs import JobBuilder, Submission
+from intarsia.queue import JobQueue
+from intarsia.results import Result
+from intarsia.settings import Settings
+from intarsia_cli.fleet_watch import require_fleet, served_model, while_served
+from intarsia_cli.local.supervisor import local_stack
+
+log = logging.getLogger(__name__)
+
+CANCEL_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class Question:
+    text: str
+    images: Sequence[str]
+    options: SubmitOptions
+
+    def submission(self, settings: Settings, model: str) -> Submission:
+        return build_submission(JobBuilder(settings, model), self.text, self.images, self.options)
+
+
+def read_schema(file: IO[bytes]) -> str:
+    try:
+        return json.dumps(json.loads(file.read()))  # from bytes, it takes UTF-16 and byte order marks too
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"{file.name} is not JSON: {error}") from None
+
+
+async def answer(question: Question, settings: Settings, as_json: bool) -> None:
+    has_images = bool(question.images)
+    if settings.redis_url:
+        async with queue_redis(settings) as redis:
+            submission = question.submission(settings, await served_model(redis, settings))
+        await _print_answer(submission, settings, has_images, as_json)
+        return
+    submission = question.submission(settings, settings.model)  # bad input fails before anything starts
+    # The URLs are the user's own, so private hosts need no protection from them.
+    own = {"workers": 1, "encoders": int(has_images), "allow_host": settings.allow_host or ("*",)}
+    async with local_stack(settings.model_copy(update=own)) as stack:
+        await _print_answer(submission, stack.settings, has_images, as_json)
+
+
+async def _print_answer(submission: Submission, settings: Settings, has_images: bool, as_json: bool) -> None:
+    model, needs_encoder = submission.job.model, has_images and not settings.vision_target
+    async with queue_redis(settings) as redis:
+        queue = JobQueue(redis, settings)
+        await require_fleet(redis, model, needs_encoder)
+        result = Result(await queue.submit(submission))
+        try:
+            await while_served(_follow(queue, result, echo=not as_json), redis, model, needs_encoder)
+        finally:
+            if result.status == "unfinished":
+                with suppress(IntarsiaError, TimeoutError):
+                    await asyncio.wait_for(queue.cancel(result.id), CANCEL_SECONDS)
+            await queue.close()
+    if result.error:
+        raise result.error
+    finish_reason = result.choices[0].finish_reason
+    if as_json:
+        record = {
+            "id": result.id,
+            "model": model,
+            "text": result.text.lstrip(),
+            "finish_reason": finish_reason,
+        }
+        print(json.dumps({**record, "usage": _fields(result.usage), "timeline": _fields(result.timeline)}))
+    elif finish_reason == "length":
+        log.warning("the answer was cut after %d tokens (--max-tokens)", result.usage.completion_tokens)
+
+
+async def _follow(queue: JobQueue, result: Result, echo: bool) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    has_begun = False
+    try:
+        async with aclosing(queue.follow(result.id)) as events:
+            async for _, event in events:
+                result.add(event)
+                # Templates leave the space after "Assistant:" for the model to write.
+                if echo and (text := event.tokens.text if has_begun else event.tokens.text.lstrip()):
+                    print(text, end="", flush=True)
+                    has_begun = True
+    finally:
+        if has_begun or (echo and result.status == "completed"):
+            print(flush=True)
+
+
+def _fields(message: Message) -> dict[str, object]:
+    return {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
