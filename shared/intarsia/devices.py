@@ -6,6 +6,8 @@ import math
 import os
 import platform
 import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
@@ -67,6 +69,24 @@ class DeviceProfile:
         if precision == "bf16" and not (self.has_bf16 or self.is_cpu):
             raise ConfigError(f"{self.name} has no bf16; use --precision fp16")
         return precision
+
+    def selected(self) -> AbstractContextManager[object]:
+        """Makes this the calling thread's device, on which kernels are launched and graphs captured."""
+        return nullcontext() if self.is_cpu else self.torch_api.device(self.index)
+
+    def new_graph(self) -> Any:
+        return self.torch_api.XPUGraph() if self.kind == "xpu" else self.torch_api.CUDAGraph()
+
+    def peak_bytes(self, work: Callable[[], object]) -> int:
+        """The accelerator memory that `work` needs while it runs. It is handed back afterwards."""
+        api = self.torch_api
+        api.empty_cache()
+        api.reset_peak_memory_stats(self.index)
+        before = api.memory_reserved(self.index)
+        work()
+        api.synchronize(self.index)
+        api.empty_cache()
+        return int(api.max_memory_reserved(self.index) - before)
 
     def free_bytes(self) -> int:
         if self.is_cpu:
@@ -136,7 +156,7 @@ def cgroup_cores(root: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/se
     """The tightest CPU quota on this process's control group and its parents, in cores."""
     groups = {Path(line.split(":", 2)[-1].lstrip("/")) for line in _read(own).splitlines()} | {Path()}
     quotas = []
-    for group in {folder for group in groups for folder in (group, *group.parents)}:
+    for group in {folder for leaf in groups for folder in (leaf, *leaf.parents)}:
         version_1 = [_read(root / "cpu" / group / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
         for fields in (_read(root / group / "cpu.max").split(), version_1):
             if len(fields) == 2 and all(field.isdigit() and int(field) for field in fields):
@@ -154,6 +174,7 @@ def import_openvino() -> Any:
     """The `openvino` module. With their telemetry package barred, it and NNCF use silent stand-ins."""
     barred: dict[str, ModuleType | None] = sys.modules  # type: ignore[assignment]
     barred["openvino_telemetry"] = None
+    import_module("openvino._offline_transformations")
     return import_module("openvino")
 
 
@@ -169,6 +190,15 @@ def check_openvino_device(core: Any, settings: Settings) -> str:
                 "install Intel's OpenCL driver, or use CPU"
             )
     return device
+
+
+def openvino_spare_bytes(core: Any, settings: Settings) -> int:
+    """What a KV pool may take on an OpenVINO GPU, once the model is compiled there."""
+    device = settings.openvino_device
+    total = int(core.get_property(device, "GPU_DEVICE_TOTAL_MEM_SIZE"))
+    free = total - sum(map(int, core.get_property(device, "GPU_MEMORY_STATISTICS").values()))
+    # There is no profiling pass here, and an integrated GPU's memory is the host's too.
+    return int(free / 2 - total * (settings.encoder_reserve or 0))
 
 
 def first_line(error: BaseException) -> str:

@@ -22,9 +22,8 @@ def kv_pool_blocks(
     if settings.kv_cache_mb is not None:
         budget = settings.kv_cache_mb * MIB
         if free_bytes is not None and budget > free_bytes:
-            raise ConfigError(
-                f"--kv-cache-mb {settings.kv_cache_mb}: the device can spare only {max(free_bytes, 0) // MIB} MiB"
-            )
+            spare = max(free_bytes, 0) // MIB
+            raise ConfigError(f"--kv-cache-mb {settings.kv_cache_mb}: the device can spare only {spare} MiB")
     else:
         budget = DEFAULT_CPU_POOL_MB * MIB if free_bytes is None else max(free_bytes, 0)
     num_blocks = budget // block_bytes

@@ -1,0 +1,1 @@
+"""The decoder in OpenVINO, with its PagedAttention operation."""

@@ -1,0 +1,91 @@
+"""The decoder's weights and KV pool on one device."""
+
+import math
+from collections.abc import Callable, Sequence
+from pkgutil import resolve_name
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from intarsia.models.base import Family
+from intarsia_worker.runners.base import StepBatch
+from intarsia_worker.runners.decoder import Attention, Decoder
+from intarsia_worker.runners.memory import untouched_zeros
+from intarsia_worker.runners.torch.paging import BLOCK_SIZE, Paging, paging_of, upload
+from intarsia_worker.runners.weights import weight_parts, weight_shapes
+
+_ATTENTIONS = {
+    "portable": "intarsia_worker.runners.torch.portable_attention:PortableAttention",
+    "triton": "intarsia_worker.runners.torch.triton_attention:TritonAttention",
+}
+_COPY_ITEMS = 2**22  # weights are converted this many at a time
+
+
+class PagedModel:
+    def __init__(self, decoder: Decoder, attention: str) -> None:
+        self.decoder = decoder
+        self.attention = attention
+        self.embedding = decoder.weights["embedding"]
+        self.device = self.embedding.device
+        self.pool = self.embedding.new_empty(0)
+        self._attention: Callable[[Tensor, Paging, int], Attention] = resolve_name(_ATTENTIONS[attention])
+
+    def allocate_pool(self, num_blocks: int) -> None:
+        spec, dtype = self.decoder.spec, self.embedding.dtype
+        shape = (spec.num_layers, 2, num_blocks * BLOCK_SIZE, spec.num_kv_heads, spec.head_size)
+        if self.device.type == "cpu":
+            pages = untouched_zeros((math.prod(shape) * dtype.itemsize,), np.uint8)
+            self.pool = torch.from_numpy(pages).view(dtype).view(shape)
+        else:
+            self.pool = self.embedding.new_empty(shape)
+
+    def logits(self, batch: StepBatch) -> Tensor:
+        """Any step, launched operation by operation."""
+        spec = self.decoder.spec
+        hidden = self.embedding.index_select(0, upload(batch.token_ids, self.device))
+        deepstack: Sequence[Tensor] = ()
+        if len(batch.splice_rows):
+            rows = upload(batch.splice_rows, self.device).long()
+            given = upload(batch.splice_values, self.device).to(hidden.dtype).split(spec.hidden_size, dim=1)
+            hidden.index_copy_(0, rows, given[0])
+            deepstack = [torch.zeros_like(hidden).index_copy_(0, rows, part)[:, None] for part in given[1:]]
+        rotation = upload(rotation_of(batch), self.device)
+        hidden = self.hidden_states(hidden, rotation, paging_of(batch, self.device), deepstack)
+        return self.decoder.logits(hidden.index_select(0, upload(batch.logit_rows, self.device)))
+
+    def hidden_states(
+        self, hidden: Tensor, rotation: Tensor, paging: Paging, deepstack: Sequence[Tensor] = ()
+    ) -> Tensor:
+        """[tokens, hidden_size] in and out."""
+        angles, scales = rotation[:, None, :-1], rotation[:, None, -1:]
+        attend = self._attention(self.pool, paging, self.decoder.spec.num_heads)
+        states = self.decoder.hidden_states(
+            hidden[:, None], angles.cos(), angles.sin(), scales, deepstack, attend
+        )
+        return states[:, 0]
+
+
+def rotation_of(batch: StepBatch) -> NDArray[np.float32]:
+    """[tokens, head_size / 2 + 1]: the angles, then the query's scale."""
+    return np.concatenate((batch.rope_angles, batch.query_scales[:, None]), axis=1, dtype=np.float32)
+
+
+def load_decoder(family: Family, dtype: torch.dtype, device: torch.device) -> Decoder:
+    """Plain tensors, converted once and a piece at a time, so that no second copy is ever whole."""
+    shapes = weight_shapes(family.decoder)
+    weights = {name: torch.empty(shape, dtype=dtype, device=device) for name, shape in shapes.items()}
+    for name, rows, array in weight_parts(family):
+        stride = max(1, _COPY_ITEMS // math.prod(array.shape[1:]))
+        for first in range(0, len(array), stride):
+            weights[name][rows][first : first + stride].copy_(_as_tensor(array[first : first + stride]))
+    return Decoder(family.decoder, weights)
+
+
+def _as_tensor(array: NDArray[Any]) -> Tensor:
+    array = np.require(array, requirements=("C", "W", "A"))
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
