@@ -4,18 +4,21 @@ import asyncio
 import io
 import json
 import logging
+import re
 import sys
 from collections.abc import Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
+from ipaddress import IPv6Address
 from typing import IO
+from urllib.parse import urlsplit
 
 from google.protobuf.message import Message
 
 from intarsia.client_input import SubmitOptions, build_submission
 from intarsia.connections import queue_redis
 from intarsia.errors import IntarsiaError, InvalidRequest
-from intarsia.jobs import JobBuilder, Submission
+from intarsia.jobs import JobBuilder, Submission, url_scheme
 from intarsia.queue import JobQueue
 from intarsia.results import Result
 from intarsia.settings import Settings
@@ -44,6 +47,16 @@ def read_schema(file: IO[bytes]) -> str:
         raise InvalidRequest(f"{file.name} is not JSON: {error}") from None
 
 
+def hosts_of(images: Sequence[str]) -> list[str]:
+    """The user typed these, so they are allowed even if private. Where they redirect to is not."""
+    hosts = []
+    for image in images:
+        with suppress(ValueError):  # the vision service reports a malformed URL
+            if url_scheme(image) in ("http", "https") and (host := urlsplit(image.strip()).hostname):
+                hosts += [host] if re.fullmatch(r"[\w.-]+", host) else [str(IPv6Address(host))]
+    return hosts
+
+
 async def answer(question: Question, settings: Settings, as_json: bool) -> None:
     has_images = bool(question.images)
     if settings.redis_url:
@@ -52,8 +65,8 @@ async def answer(question: Question, settings: Settings, as_json: bool) -> None:
         await _print_answer(submission, settings, has_images, as_json)
         return
     submission = question.submission(settings, settings.model)  # bad input fails before anything starts
-    # The URLs are the user's own, so private hosts need no protection from them.
-    own = {"workers": 1, "encoders": int(has_images), "allow_host": settings.allow_host or ("*",)}
+    allowed = (*settings.allow_host, *hosts_of(question.images))
+    own = {"workers": 1, "encoders": int(has_images), "allow_host": allowed}
     async with local_stack(settings.model_copy(update=own)) as stack:
         await _print_answer(submission, stack.settings, has_images, as_json)
 

@@ -22,6 +22,7 @@ DEFAULTS = {
     "encoder": "openvino",
     "device": "cpu",
     "kv_cache_mb": 256,
+    "encoder_nice": 0,  # on a busy machine a nice encoder starves
     "allow_host": ("127.0.0.1", "localhost"),
 }
 RUNNING = []

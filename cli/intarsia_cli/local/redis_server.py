@@ -21,7 +21,7 @@ def queue_options(settings: Settings) -> dict[str, str]:
     }
 
 
-def cache_options(size_mb: int) -> dict[str, str]:
+def cache_options(size_mb: float) -> dict[str, str]:
     # With a save point set, Redis also saves when it is stopped.
     return {
         "save": "300 1",
@@ -29,7 +29,7 @@ def cache_options(size_mb: int) -> dict[str, str]:
         "rdbcompression": "no",
         "stop-writes-on-bgsave-error": "no",
         "shutdown-on-sigterm": "force",
-        "maxmemory": f"{size_mb}mb",
+        "maxmemory": str(int(size_mb * 2**20)),
         "maxmemory-policy": "allkeys-lru",
     }
 

@@ -13,6 +13,7 @@ from intarsia.errors import ConfigError, Unavailable
 from intarsia.settings import Settings
 from intarsia_cli.local.data_dir import publish_queue, try_lock
 from intarsia_cli.local.processes import Child, Nursery
+from intarsia_cli.local.progress import reporting_builds
 from intarsia_cli.local.redis_binary import ensure_redis
 from intarsia_cli.local.redis_server import EmbeddedRedis, cache_options, queue_options
 from intarsia_cli.local.service import Service, plan_services
@@ -57,7 +58,8 @@ class LocalStack:
             number = 1 + sum(service.role == role for service in self._services)
             self._services.append(Service(self._nursery, role, number, settings))
             self._services[-1].start()
-        await self._wait_for_services()
+        with reporting_builds(self.settings.cache_dir):
+            await self._wait_for_services()
         self._keepers = [asyncio.create_task(_keep_alive(child)) for child in self._redises + self._services]
 
     async def drain(self) -> None:
@@ -79,7 +81,7 @@ class LocalStack:
 
     async def _start_redises(self) -> None:
         settings, scratch = self.settings, self._nursery.folder
-        queue_config, cache_mb = queue_options(settings), settings.local_cache_mb
+        queue_config, cache_mb = queue_options(settings), settings.cache_mb
         if self._serving:
             if not try_lock(settings.data_dir, self._cleanup):
                 raise ConfigError(
@@ -117,9 +119,7 @@ class LocalStack:
         # Imported after the children were started, so that it overlaps with their own start.
         from intarsia import fleet, metrics
         from intarsia.connections import check, queue_redis
-        from intarsia_cli.local.progress import BuildProgress
 
-        progress = BuildProgress(self.settings.cache_dir)
         own_ids = tuple(f"@{socket.gethostname()}:{service.pid}" for service in self._services)
         async with queue_redis(self.settings) as redis:
             await check(redis)
@@ -134,7 +134,6 @@ class LocalStack:
                     self.members = [member for member in members if member.id.endswith(own_ids)]
                 if len(self.members) == len(self._services):
                     return
-                progress.report()
                 await asyncio.sleep(0.03)
 
 

@@ -19,7 +19,6 @@ class StackSettings(BaseModel):
         default="no",
         description="When a local queue Redis forces its log to disk, which matters in a power cut.",
     )
-    local_cache_mb: int = Field(default=1024, gt=0, description="MiB of embeddings in a local cache Redis.")
     drain_seconds: float = Field(
         default=10, ge=0, description="After SIGTERM, how long a process may work on what it has."
     )

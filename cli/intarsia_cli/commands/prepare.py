@@ -1,0 +1,37 @@
+"""`intarsia prepare`."""
+
+import click
+
+from intarsia.settings import Settings
+from intarsia.settings.hardware import HardwareSettings
+from intarsia.settings.model import ModelSettings
+from intarsia_cli.flags import SettingsCommand
+
+
+@click.command(cls=SettingsCommand, quiet=True, shows=(ModelSettings, HardwareSettings, "log_level"))
+def prepare(settings: Settings) -> None:
+    """Download and build ahead of time, so that later starts are quick and need no network.
+
+    Give it the settings that you will serve with. --workers 0 or --encoders 0 leaves that half out.
+    """
+    from intarsia.models import load_family
+    from intarsia_cli.local.progress import reporting_builds
+    from intarsia_cli.local.redis_binary import ensure_redis
+
+    if not settings.redis_url:
+        click.echo(f"Redis: {ensure_redis(settings.cache_dir)}")
+    family = load_family(settings)
+    click.echo(f"Model: {settings.model}")
+    with reporting_builds(settings.cache_dir):
+        if settings.encoders:
+            from intarsia_vision.encoders import open_encoder
+
+            encoder, _ = open_encoder(family, settings)
+            click.echo(f"Encoder: {encoder.name} on {encoder.device}, {encoder.precision}")
+            encoder.close()
+            del encoder
+        if settings.workers:
+            from intarsia_worker.runners import open_runner
+
+            runner = open_runner(family, settings)
+            click.echo(f"Decoder: {runner.name} on {runner.device}, {runner.precision}")
