@@ -1,0 +1,110 @@
+"""The int8 decoder on Intarsia's own CPU kernels: one native call for each step."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from intarsia.devices import allowed_cores
+from intarsia.errors import ConfigError
+from intarsia.kernels.attention import BLOCK_SIZE, MAX_HEAD_SIZE
+from intarsia.kernels.formats import RECORD_BYTES, groups_in, padded
+from intarsia.kernels.library import load_library
+from intarsia.kernels.memory import Scratch, allocate
+from intarsia.kernels.program import Team
+from intarsia.kernels.targets import Target, best_target
+from intarsia.models.base import Family
+from intarsia.settings import Settings
+from intarsia.tensors import FloatArray
+from intarsia_worker.runners.base import Runner, StepBatch
+from intarsia_worker.runners.native.packing import load_weights
+from intarsia_worker.runners.native.step import layer_pages_size, step_program
+from intarsia_worker.runners.sizing import kv_pool_blocks
+
+_SPAN_TOKENS = 16  # of one sequence, in one attention task
+_PAGE_HALVES = 2048
+
+
+class NativeRunner(Runner):
+    name = "native"
+    device = "cpu"
+    precision = "int8"
+    block_size = BLOCK_SIZE
+
+    def __init__(self, family: Family, settings: Settings, target: Target | None = None) -> None:
+        spec = self._spec = family.decoder
+        if spec.head_size > MAX_HEAD_SIZE:
+            raise ConfigError(
+                f"the model's heads have {spec.head_size} values, and the limit is {MAX_HEAD_SIZE}"
+            )
+        library = load_library(settings.cache_dir, target or best_target())
+        weights = load_weights(family, settings.cache_dir)
+        # An odd number of memory pages to a block spreads a layer's keys over all of the cache's sets.
+        block_halves = spec.num_layers * layer_pages_size(spec) | _PAGE_HALVES
+        self.num_blocks = kv_pool_blocks(settings, 2 * block_halves, BLOCK_SIZE)
+        pool = allocate((self.num_blocks, block_halves), np.float16)
+        self._program = step_program(library, spec, weights, pool)
+        self._embedding = weights["embedding"]
+        self._scratch = Scratch()
+        self._team = Team(library, settings.threads or allowed_cores())
+
+    def logits(self, batch: StepBatch) -> FloatArray:
+        spec, take = self._spec, self._scratch.take
+        tokens, head_width = len(batch.token_ids), padded(spec.head_size)
+        logits = take("logits", len(batch.logit_rows), padded(spec.vocab_size))
+        record_groups = groups_in(max(spec.hidden_size, spec.num_heads * head_width))
+        values: dict[str, int | NDArray[Any]] = {
+            "tokens": tokens,
+            "num_logits": len(logits),
+            "logit_rows": np.ascontiguousarray(batch.logit_rows, np.int32),
+            "query_scales": np.ascontiguousarray(batch.query_scales, np.float32),
+            "records": take("records", tokens, record_groups * RECORD_BYTES, np.int8),
+            "inner": take("inner", tokens, groups_in(spec.intermediate_size) * RECORD_BYTES, np.int8),
+            "qkv": take("qkv", tokens, (spec.num_heads + 2 * spec.num_kv_heads) * head_width),
+            "logits": logits,
+        }
+        for name, function in (("cosines", np.cos), ("sines", np.sin)):
+            values[name] = table = take(name, tokens, head_width // 2)
+            function(batch.rope_angles, out=table[:, : spec.head_size // 2])
+        self._team.run(self._program, values | self._embed(batch) | self._address(batch))
+        return logits[:, : spec.vocab_size]
+
+    def _embed(self, batch: StepBatch) -> dict[str, int | NDArray[Any]]:
+        size, spliced = self._spec.hidden_size, len(batch.splice_rows)
+        hidden = self._scratch.take("hidden", len(batch.token_ids), padded(size))
+        hidden[:, :size] = self._embedding.take(batch.token_ids, axis=0, mode="clip")
+        hidden[:, size:] = 0  # an earlier step may have left NaN
+        if spliced:
+            hidden[batch.splice_rows, :size] = batch.splice_values[:, :size]
+        values: dict[str, int | NDArray[Any]] = {
+            "hidden": hidden,
+            "spliced": spliced,
+            "splice_rows": np.ascontiguousarray(batch.splice_rows, np.int32),
+        }
+        for layer in range(self._spec.deepstack_layers):
+            name = f"deepstack.{layer}"
+            values[name] = features = self._scratch.take(name, spliced, padded(size))
+            features[:, :size] = batch.splice_values[:, (layer + 1) * size : (layer + 2) * size]
+        return values
+
+    def _address(self, batch: StepBatch) -> dict[str, int | NDArray[Any]]:
+        """Where each token lies in the pool. The kernels check no bounds, so this does."""
+        starts, tokens = batch.token_starts, len(batch.token_ids)
+        sequences = np.repeat(np.arange(len(starts) - 1), starts[1:] - starts[:-1])
+        in_chunk = np.arange(tokens) - starts[sequences]
+        positions = (batch.past_lens[sequences] + in_chunk).astype(np.int32)
+        tables = batch.block_starts[sequences].astype(np.int32)
+        block_ids = np.ascontiguousarray(batch.block_ids, np.int32)
+        if (tables + positions // BLOCK_SIZE >= batch.block_starts[sequences + 1]).any():
+            raise ValueError("a sequence has fewer blocks than its tokens need")
+        if (block_ids.view(np.uint32) >= self.num_blocks).any():
+            raise ValueError(f"a block id lies outside the pool of {self.num_blocks}")
+        spans = np.append(np.flatnonzero(in_chunk % _SPAN_TOKENS == 0), tokens).astype(np.int32)
+        return {
+            "positions": positions,
+            "lengths": positions + 1,
+            "tables": tables,
+            "block_ids": block_ids,
+            "spans": spans,
+            "num_spans": len(spans) - 1,
+        }

@@ -1,0 +1,115 @@
+"""Programs of kernel calls, and the team of threads that runs one in a single native call."""
+
+import ctypes
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from intarsia.kernels import scheduling
+from intarsia.kernels.formats import GROUP, Matrix
+from intarsia.kernels.language import Float
+from intarsia.kernels.library import Kernel, Library, parameters
+from intarsia.kernels.memory import allocate
+from intarsia.kernels.products import TASK_ROWS, Finish, multiply
+
+# A string names a value that is given with each run. Arrays are C-contiguous and passed by address.
+Argument = int | float | str | NDArray[Any] | None
+
+_ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
+
+
+class Program:
+    def __init__(self, library: Library) -> None:
+        self._library = library
+        self._words: list[int] = []
+        self._places: dict[str, list[int]] = {}
+        self._arrays: list[NDArray[Any]] = []  # kept alive
+        self._table: NDArray[np.int64] | None = None
+
+    def add(
+        self, kernel: Kernel, count: int | str, per_task: int, parts: int | str = 1, /, **arguments: Argument
+    ) -> None:
+        """Run `kernel` over `count` items, `per_task` at a time, once for each of `parts`."""
+        words: list[Argument] = [self._library.address(kernel.__name__), count, per_task, parts]
+        for name, kind in parameters(kernel).items():
+            value = arguments[name]
+            words.append(int(np.array(value, np.float32).view(np.int32)) if kind is Float else value)
+        for word in words + [0] * (scheduling.OPERATION_WORDS - len(words)):
+            if isinstance(word, str):
+                self._places.setdefault(word, []).append(len(self._words))
+            elif isinstance(word, np.ndarray):
+                self._arrays.append(word)
+            self._words.append(0 if isinstance(word, str) else _as_word(word))
+        self._table = None
+
+    def multiply(self, inputs: str, rows: str, matrix: Matrix, finish: Finish, out: str) -> None:
+        parts = len(matrix) // 2 if finish is Finish.SWIGLU else len(matrix)
+        shape = {"groups": matrix["weights"].shape[1] * 4 // GROUP, "out_width": parts * GROUP}
+        self.add(
+            multiply,
+            rows,
+            TASK_ROWS,
+            parts,
+            inputs=inputs,
+            rows=rows,
+            matrix=matrix,
+            finish=finish,
+            out=out,
+            **shape,
+        )
+
+    def bind(self, values: Mapping[str, int | NDArray[Any]]) -> NDArray[np.int64]:
+        """The table of operations, with the named values filled in."""
+        if self._table is None:
+            self._table = np.array(self._words, np.int64)
+            self._targets = np.array([place for places in self._places.values() for place in places], np.intp)
+            self._sources = np.repeat(range(len(self._places)), [len(p) for p in self._places.values()])
+        words = np.array([_as_word(values[name]) for name in self._places], np.int64)
+        self._table[self._targets] = words[self._sources]
+        return self._table
+
+
+def _as_word(value: float | NDArray[Any] | None) -> int:
+    if not isinstance(value, np.ndarray):
+        return int(value or 0)
+    if not value.flags.c_contiguous:
+        raise ValueError("kernels take only contiguous arrays")
+    return value.ctypes.data
+
+
+class Team:
+    """The caller and `threads - 1` assistants, which stay in native code and sleep between programs."""
+
+    def __init__(self, library: Library, threads: int) -> None:
+        prepare, self._run, assist, dismiss = (
+            _ENTRY(library.address(f"team_{name}")) for name in ("prepare", "run", "assist", "dismiss")
+        )
+        self._state = allocate((scheduling.QUEUES + threads * scheduling.LINE,), np.int64)
+        self._state[[scheduling.THREADS, scheduling.ALIVE]] = threads, 1
+        self._address = self._state.ctypes.data
+        prepare(self._address, 0)
+        assistants = [
+            threading.Thread(target=assist, args=(self._address, index), name="kernels", daemon=True)
+            for index in range(1, threads)
+        ]
+        for assistant in assistants:
+            assistant.start()
+        self.close = weakref.finalize(self, _disband, dismiss, self._state, assistants)
+
+    def run(self, program: Program, values: Mapping[str, int | NDArray[Any]]) -> None:
+        table = program.bind(values)
+        self._state[scheduling.TABLE] = table.ctypes.data
+        self._state[scheduling.LENGTH] = len(table) // scheduling.OPERATION_WORDS
+        self._run(self._address, 0)
+
+
+def _disband(
+    dismiss: Callable[[int, int], None], state: NDArray[np.int64], assistants: Sequence[threading.Thread]
+) -> None:
+    dismiss(state.ctypes.data, 0)
+    for assistant in assistants:
+        assistant.join()

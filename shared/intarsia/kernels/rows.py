@@ -1,0 +1,57 @@
+"""Kernels that work on one row of floats at a time. Rows are padded with zeros to `width`."""
+
+from intarsia.kernels.formats import GROUP, RECORD_BYTES
+from intarsia.kernels.language import F32, LANES, Bytes, Code, Float, Floats, Int, Ints, Value, Variable
+from intarsia.kernels.vectors import GROUP_VECTORS, quantise, total, zeros
+
+
+def inverse_rms(code: Code, row: Floats, width: Value, size: Value, eps: Value) -> Value:
+    squares = Variable(zeros(code))
+    for start in code.range(0, width, LANES):
+        squares.value = row.vector(start).math("fma", row.vector(start), squares.value)
+    return code.value(1.0) / (total(squares.value) / size.to(F32) + eps).math("sqrt")
+
+
+def rms_norm(
+    code: Code,
+    first: Value,
+    last: Value,
+    part: Value,
+    *,
+    source: Floats,
+    picks: Ints,
+    width: Int,
+    size: Int,
+    weight: Floats,
+    eps: Float,
+    out: Bytes,
+    rows: Int,
+) -> None:
+    """Normalise rows into records. `picks`, if given, has the source row of each."""
+    for index in code.range(first, last):
+        picked = Variable(index)
+        with code.when(picks.is_given()):
+            picked.value = picks[index]
+        row = source + picked.value * width
+        scale = inverse_rms(code, row, width, size, eps)
+        for start in code.range(0, width, GROUP):
+            values = [row.vector(start + at) * scale * weight.vector(start + at) for at in GROUP_VECTORS]
+            quantise(values, out + (start // GROUP * rows + index) * RECORD_BYTES)
+
+
+def add_rows(
+    code: Code,
+    first: Value,
+    last: Value,
+    part: Value,
+    *,
+    source: Floats,
+    out: Floats,
+    picks: Ints,
+    width: Int,
+) -> None:
+    """`out[picks] += source`."""
+    for index in code.range(first, last):
+        row = out + picks[index] * width
+        for start in code.range(0, width, LANES):
+            row[start] = row.vector(start) + source.vector(index * width + start)

@@ -1,0 +1,141 @@
+"""Vector routines that several kernels use."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+from intarsia.kernels.formats import GROUP, SIGNS
+from intarsia.kernels.language import F32, I8, I16, I32, LANES, Bytes, Code, Floats, Ints, Value
+
+GROUP_VECTORS = range(0, GROUP, LANES)
+
+# Adding this to a small float leaves the nearest integer in the low bits of the sum.
+_ROUNDER = 1.5 * 2**23
+_ROUNDER_BITS = 0x4B400000
+
+# 2**x on [-0.5, 0.5], highest power first; the relative error is under 4e-6.
+_EXP2_TERMS = (0.00958285, 0.05590643, 0.24024099, 0.69312419, 1.0)
+
+
+def zeros(code: Code) -> Value:
+    return code.constants(F32, [0.0] * LANES)
+
+
+def _fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    while vector.lanes > 1:
+        half = vector.lanes // 2
+        vector = combine(vector.pick(range(half)), vector.pick(range(half, 2 * half)))
+    return vector.lane(0)
+
+
+def total(vector: Value) -> Value:
+    return _fold(vector, Value.__add__)
+
+
+def largest(vector: Value) -> Value:
+    return _fold(vector, Value.at_least)
+
+
+def exp2(x: Value) -> Value:
+    """2**x for x up to 127; exactly 1 at 0, and exactly 0 from -127 down."""
+    x = x.at_least(-127.0)
+    rounded = x + (_ROUNDER + 127)
+    fraction = x - (rounded - (_ROUNDER + 127))
+    series = x.code.value(_EXP2_TERMS[0])
+    for term in _EXP2_TERMS[1:]:
+        series = fraction.math("fma", series, term)
+    return series * (rounded.bits_as(I32) << 23).bits_as(F32)
+
+
+def _times_sigmoid(x: Value, of: Value) -> Value:
+    return x / (exp2((of * -math.log2(math.e)).at_most(126.0)) + 1.0)
+
+
+def silu(x: Value) -> Value:
+    return _times_sigmoid(x, x)
+
+
+def gelu_tanh(x: Value) -> Value:
+    slope = 2 * math.sqrt(2 / math.pi)
+    return _times_sigmoid(x, x * (x * x).math("fma", slope * 0.044715, slope))
+
+
+def _mix(vectors: Sequence[Value]) -> list[Value]:
+    """One group times `formats.MIXER`, as a fast Walsh-Hadamard transform."""
+    code, mixed = vectors[0].code, []
+    for start, vector in zip(GROUP_VECTORS, vectors, strict=True):
+        vector *= code.constants(F32, SIGNS[start : start + LANES])
+        for bit in (1, 2, 4, 8):
+            signs = code.constants(F32, [-1.0 if lane & bit else 1.0 for lane in range(LANES)])
+            vector = vector.math("fma", signs, vector.pick([lane ^ bit for lane in range(LANES)]))
+        mixed.append(vector)
+    for bit in (1, 2):
+        mixed = [mixed[i ^ bit] - mixed[i] if i & bit else mixed[i] + mixed[i ^ bit] for i in range(4)]
+    return mixed
+
+
+def quantise(vectors: Sequence[Value], record: Bytes) -> None:
+    """Write one group of activations as a record (see `formats`)."""
+    mixed = _mix(vectors)
+    peak = largest(reduce(Value.at_least, [vector.math("fabs") for vector in mixed])).at_least(1e-30)
+    factor = record.code.value(127.0) / peak
+    levels = [vector.math("fma", factor, _ROUNDER).bits_as(I32) - _ROUNDER_BITS for vector in mixed]
+    for start, vector in zip(GROUP_VECTORS, levels, strict=True):
+        record[start] = vector
+    (record + GROUP).cast(Floats)[0] = peak * (1 / 127)
+    (record + GROUP).cast(Ints)[1] = total(reduce(Value.__add__, levels)) * -128
+
+
+def dot_start(record: Bytes) -> Value:
+    """What `dot` must start from for a record: VNNI leaves the weights' offset of 128 in."""
+    if record.code.target.dot == "vnni":
+        return (record + GROUP).cast(Ints).vector(1, lanes=1).pick([0] * LANES)
+    return record.code.constants(I32, [0] * LANES)
+
+
+def dot(sums: Value, weights: Value, inputs: Value) -> Value:
+    """Add to each 32-bit lane of `sums` the products of its four weights and its four inputs."""
+    lanes = sums.code.target.register_bits // 32
+    registers = [
+        _dot_register(
+            sums.pick(range(start, start + lanes)),
+            weights.pick(range(4 * start, 4 * (start + lanes))),
+            inputs.pick(range(4 * lanes)),
+        )
+        for start in range(0, LANES, lanes)
+    ]
+    while len(registers) > 1:
+        pairs = zip(registers[::2], registers[1::2], strict=True)
+        registers = [low.pick(range(2 * low.lanes), high) for low, high in pairs]
+    return registers[0]
+
+
+def _dot_register(sums: Value, weights: Value, inputs: Value) -> Value:
+    code, kind = sums.code, sums.raw.type
+    bits = code.target.register_bits
+    if code.target.dot == "vnni":
+        return code.call(f"llvm.x86.avx512.vpdpbusd.{bits}", kind, sums, weights, inputs)
+    signed = weights ^ -128
+    if code.target.dot == "sdot":
+        return code.call("llvm.aarch64.neon.sdot.v4i32.v16i8", kind, sums, signed, inputs)
+    if code.target.dot == "portable":
+        products = signed.to(I16) * inputs.to(I16)
+        pairs = products.pick(range(0, products.lanes, 2)) + products.pick(range(1, products.lanes, 2))
+        return (
+            sums + pairs.pick(range(0, pairs.lanes, 2)).to(I32) + pairs.pick(range(1, pairs.lanes, 2)).to(I32)
+        )
+    # The instruction wants one unsigned side. With the signs moved to the inputs it cannot saturate.
+    ones = code.constants(I16, [1] * (bits // 16))
+    if bits == 512:
+        name, flipped = "llvm.x86.avx512.{}.512", (signed < 0).choose(-inputs, inputs)
+        pair_bytes, pair_words = name.format("pmaddubs.w"), name.format("pmaddw.d")
+    else:
+        flipped = code.call("llvm.x86.avx2.psign.b", inputs.raw.type, inputs, signed)
+        pair_bytes, pair_words = "llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"
+    pairs = code.call(pair_bytes, ones.raw.type, (signed < 0).choose(-signed, signed), flipped)
+    return sums + code.call(pair_words, kind, pairs, ones)
+
+
+def broadcast_quad(inputs: Bytes) -> Value:
+    """Four int8 inputs, repeated for every lane of `dot`."""
+    return inputs.cast(Ints).vector(lanes=1).pick([0] * LANES).bits_as(I8, 4 * LANES)
