@@ -1,8 +1,9 @@
 """What the services know about a model family. Facts and arithmetic only: no torch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -81,6 +82,14 @@ class Rotary:
     logn_after: int = 0  # if set, queries past this many tokens are scaled by log(position) / log(this)
 
 
+@dataclass(frozen=True)
+class TiktokenVocabulary:
+    path: Path  # lines of a base64 token and its rank
+    pattern: str
+    special_ids: Mapping[str, int]
+    text_tags: tuple[str, ...]  # special tokens that users may type and answers show
+
+
 class Family(ABC):
     """One loaded model: its family's rules with its checkpoint's numbers."""
 
@@ -91,6 +100,7 @@ class Family(ABC):
     stop_token_ids: frozenset[int]
     image_marker: ClassVar[str]  # what the chat template writes for an image; a span takes its place
     span_slots: ClassVar[int] = 0  # if set, the model's own tokenizer pads each span to this many ids
+    tiktoken_vocabulary: TiktokenVocabulary | None = None  # None: the checkpoint has a tokenizer.json
 
     # Of each channel, on a scale of 0 to 1. Towers take bytes and normalise them.
     pixel_mean: Sequence[float]

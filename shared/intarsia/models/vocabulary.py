@@ -3,7 +3,7 @@
 from functools import lru_cache
 from pathlib import Path
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, pre_tokenizers
 
 from intarsia.checkpoint import Checkpoint
 from intarsia.errors import ConfigError
@@ -17,6 +17,12 @@ def open_tokenizer(folder: Path) -> Tokenizer:
     # Fine-tuning scripts often save their own limits with the tokenizer.
     tokenizer.no_truncation()
     tokenizer.no_padding()
+    # Transformers splits SmolVLM's words as GPT-2 does, whatever tokenizer.json says. SmolVLM2 is spared.
+    checkpoint = Checkpoint(folder)
+    config = checkpoint.read_json("tokenizer_config.json")
+    is_gpt2 = str(config.get("tokenizer_class")).startswith("GPT2Tokenizer")
+    if is_gpt2 and checkpoint.config.get("model_type") == "idefics3":
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(bool(config.get("add_prefix_space")))
     return tokenizer
 
 

@@ -1,0 +1,129 @@
+"""The reference that Intarsia must match: Transformers in fp32, greedy. It uses none of the project's code.
+
+`model` is a folder or a hub id. Messages are OpenAI-like, with PIL images:
+`{"role": "user", "content": [{"type": "image", "image": picture}, {"type": "text", "text": "Why?"}]}`.
+"""
+
+import json
+from functools import lru_cache
+from pathlib import Path
+
+import torch
+import transformers
+from transformers.utils import cached_file
+
+# model_type: the processor, and its Pillow image processor. SmolVLM's own processor needs torchvision
+# for video; for images it is Idefics3's.
+_PROCESSORS = {
+    "idefics3": ("Idefics3Processor", "Idefics3ImageProcessorPil"),
+    "smolvlm": ("Idefics3Processor", "SmolVLMImageProcessorPil"),
+    "llava": ("LlavaProcessor", "CLIPImageProcessorPil"),
+    "qwen2_vl": ("Qwen2VLProcessor", "Qwen2VLImageProcessorPil"),
+    "qwen2_5_vl": ("Qwen2_5_VLProcessor", "Qwen2VLImageProcessorPil"),
+    "qwen3_vl": ("Qwen3VLProcessor", "Qwen2VLImageProcessorPil"),
+}
+
+
+def generate(model, messages, max_tokens, detail="high"):
+    """The answer's token ids, a stop token included, and the log probability of each.
+
+    Send Intarsia the same `detail`. "low" is for Idefics3 and SmolVLM only.
+    """
+    return load(model).generate(messages, max_tokens, detail)
+
+
+def load(model):
+    return _load(str(model))
+
+
+@lru_cache(maxsize=8)
+def _load(model):
+    if _read(model, "config.json")["model_type"] == "qwen":
+        from tests.support.oracle_qwen_vl import QwenVLOracle
+
+        return QwenVLOracle(Path(model))
+    return TransformersOracle(model)
+
+
+def _read(model, name):
+    path = Path(model, name) if Path(model).is_dir() else Path(cached_file(model, name))
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def parts_of(message):
+    content = message["content"]
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    return [
+        {"type": "image", "image": part["image_url"]["url"]} if part["type"] == "image_url" else part
+        for part in content
+    ]
+
+
+def greedy(network, max_tokens, **inputs):
+    with torch.inference_mode():
+        output = network.generate(
+            **inputs,
+            max_new_tokens=max_tokens,
+            do_sample=False,
+            repetition_penalty=1.0,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+    logprobs = torch.cat(output.logits).log_softmax(-1).max(-1)
+    return logprobs.indices.tolist(), logprobs.values.tolist()
+
+
+class TransformersOracle:
+    def __init__(self, model):
+        self._model = model
+        self._network = None
+        processor, image_processor = (
+            getattr(transformers, name) for name in _PROCESSORS[_read(model, "config.json")["model_type"]]
+        )
+
+        class WithoutVideo(processor):
+            def check_argument_for_proper_class(self, name, argument):
+                """The video processor stays None, since it needs torchvision."""
+
+        options = _read(model, "processor_config.json")
+        options.pop("processor_class", None)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+        self.processor = WithoutVideo(
+            image_processor=image_processor.from_pretrained(model),
+            tokenizer=self.tokenizer,
+            chat_template=_read(model, "chat_template.json")["chat_template"],
+            **options,
+        )
+
+    @property
+    def network(self):
+        if self._network is None:
+            loader = transformers.AutoModelForImageTextToText
+            self._network, report = loader.from_pretrained(
+                self._model, dtype=torch.float32, output_loading_info=True
+            )
+            assert not report["missing_keys"] and not report["unexpected_keys"], report
+        return self._network
+
+    def inputs(self, messages, detail="high"):
+        messages = [{"role": message["role"], "content": parts_of(message)} for message in messages]
+        images = [part["image"] for turn in messages for part in turn["content"] if part["type"] == "image"]
+        text = self.processor.apply_chat_template(messages, add_generation_prompt=True)
+        options = {"high": {}, "low": {"do_resize": False, "do_image_splitting": False}}[detail]
+        return self.processor(text=[text], images=images or None, return_tensors="pt", **options)
+
+    def prompt_ids(self, messages, detail="high"):
+        return self.inputs(messages, detail)["input_ids"][0].tolist()
+
+    def embed(self, image):
+        """[rows, width] of all the image's pieces, with any deep-stack features in further columns."""
+        inputs = self.inputs([{"role": "user", "content": [{"type": "image", "image": image}]}])
+        names = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
+        with torch.inference_mode():
+            output = self.network.model.get_image_features(**{n: inputs[n] for n in names if n in inputs})
+        rows = torch.cat(list(output.pooler_output))
+        return torch.cat([rows, *(getattr(output, "deepstack_features", None) or ())], dim=1).numpy()
+
+    def generate(self, messages, max_tokens, detail="high"):
+        return greedy(self.network, max_tokens, **self.inputs(messages, detail))

@@ -1,0 +1,48 @@
+"""Tiny random-weight checkpoints in each family's published layout, made once and kept on disk.
+
+Their answers depend on the image, are mostly printable, and never stop by themselves under greedy
+decoding. The Idefics3 one has 64-pixel tiles of 16 rows, at most 4x4 of them, and 4096 positions.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+from importlib import import_module
+from pathlib import Path
+
+from filelock import FileLock
+from platformdirs import user_cache_path
+
+_MODULES = {
+    "idefics3": "idefics3",
+    "smolvlm": "idefics3",
+    "llava": "llava",
+    "qwen_vl": "qwen_vl",
+    "qwen2_vl": "qwen2_vl",
+    "qwen2_5_vl": "qwen2_vl",
+    "qwen3_vl": "qwen2_vl",
+}
+FAMILIES = tuple(_MODULES)
+
+
+def cache_folder():
+    return Path(os.environ.get("INTARSIA_CACHE_DIR") or user_cache_path("intarsia")) / "test-data"
+
+
+def tiny_checkpoint(family="idefics3", seed=0, text=None, vision=None):
+    """The checkpoint's folder. `text` and `vision` override values in those halves' configurations."""
+    here = Path(__file__).parent
+    sources = [(here / f"{name}.py").read_text() for name in ("parts", _MODULES[family])]
+    recipe = hashlib.sha256(json.dumps([sources, seed, text, vision]).encode()).hexdigest()[:10]
+    folder = cache_folder() / f"tiny-{family}-{recipe}"
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.is_dir():
+            staging = folder.with_suffix(".building")
+            shutil.rmtree(staging, ignore_errors=True)
+            staging.mkdir()
+            builder = import_module(f"{__name__}.{_MODULES[family]}")
+            builder.write(staging, family, seed, text or {}, vision or {})
+            staging.rename(folder)
+    return folder
