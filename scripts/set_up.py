@@ -11,6 +11,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
+# A stopped installer can leave a package half written, and would then take it for installed.
+UNFINISHED = VENV / "unfinished"
 PIP = [str(PYTHON), "-m", "pip", "--disable-pip-version-check"]
 
 
@@ -19,14 +21,21 @@ def succeeds(*command: str | Path, quiet: bool = False) -> bool:
 
 
 def make_venv() -> None:
+    """Keeps a sound environment, which may be the user's own."""
     home = VENV / "installed-in"
     moved = home.exists() and home.read_text() != str(ROOT)
-    if moved or not (PYTHON.exists() and succeeds(*PIP, "--version", quiet=True)):
+    if moved or UNFINISHED.exists() or not PYTHON.exists():
         print("Making .venv")
-        made = succeeds(sys.executable, "-m", "venv", "--clear", VENV)
+        shutil.rmtree(VENV, ignore_errors=True)
+        VENV.mkdir(exist_ok=True)
+        UNFINISHED.touch()
+        made = succeeds(sys.executable, "-m", "venv", VENV)
         # Debian's Python can make no environment without a further package, but uv can.
-        if not made and not (shutil.which("uv") and succeeds("uv", "venv", "--clear", "--seed", VENV)):
+        with_uv = ["uv", "venv", "--allow-existing", "--seed", "--python", sys.executable]
+        if not made and not (shutil.which("uv") and succeeds(*with_uv, VENV)):
             sys.exit("intarsia: cannot make .venv; install your system's python3-venv package, or uv")
+    elif not succeeds(*PIP, "--version", quiet=True):
+        succeeds(PYTHON, "-m", "ensurepip")
     home.write_text(str(ROOT))
 
 
@@ -67,14 +76,7 @@ def main(extras: str, stamp: str) -> None:
         stamp_file = VENV / f"installed-{extras}"
         if PYTHON.exists() and stamp_file.exists() and stamp_file.read_text() == stamp:
             return
-        # A stopped installer can leave a package half written, and would then take it for installed.
-        installing = VENV / "installing-first-time"
-        if installing.exists():
-            shutil.rmtree(VENV)
-        first_time = not VENV.exists()
         make_venv()
-        if first_time:
-            installing.touch()
         nvidia = has_nvidia_gpu()
         if sys.platform == "linux" and not nvidia:
             install_cpu_torch()
@@ -83,7 +85,7 @@ def main(extras: str, stamp: str) -> None:
             sys.exit("intarsia: the installation failed; its messages are above")
         if nvidia and not install(".[tensorrt]"):
             print("TensorRT did not install, so the vision tower will run on Torch")
-        installing.unlink(missing_ok=True)
+        UNFINISHED.unlink(missing_ok=True)
         for name in {"base", extras}:
             (VENV / f"installed-{name}").write_text(stamp)
 

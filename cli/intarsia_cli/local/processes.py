@@ -138,9 +138,6 @@ def role_command(role: str) -> list[str]:
     return [sys.executable, "-P", "-m", "intarsia_cli", role]
 
 
-def free_port(host: str = "127.0.0.1", port: int = 0) -> int:
-    """`port` if it is free, or any free one for 0. Raises OSError otherwise."""
-    with socket.create_server(
-        (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-    ) as probe:
+def free_port(host: str = "127.0.0.1") -> int:
+    with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
         return int(probe.getsockname()[1])

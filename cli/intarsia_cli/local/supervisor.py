@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from intarsia.errors import ConfigError, Unavailable
 from intarsia.settings import Settings
 from intarsia_cli.local.data_dir import publish_queue, try_lock
-from intarsia_cli.local.processes import Child, Nursery
+from intarsia_cli.local.processes import Child, Nursery, free_port
 from intarsia_cli.local.progress import reporting_builds
 from intarsia_cli.local.redis_binary import ensure_redis
 from intarsia_cli.local.redis_server import EmbeddedRedis, cache_options, queue_options
@@ -146,6 +146,8 @@ async def local_stack(settings: Settings, serving: bool = False) -> AsyncIterato
     """
     if not serving:
         settings = settings.model_copy(update={"host": "127.0.0.1", "grpc_port": 0})
+    elif settings.port == 0:  # chosen here, so that a restarted gateway keeps the address that was printed
+        settings = settings.model_copy(update={"port": free_port(settings.host)})
     with ExitStack() as cleanup:
         stack = LocalStack(settings, serving, cleanup)
         try:
