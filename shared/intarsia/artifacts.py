@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -40,6 +41,8 @@ def ensure_artifact(
         with FileLock(folder.with_suffix(".lock")):
             if not _is_whole(folder):
                 _build(folder, kind, depends_on, builder, arguments)
+    with suppress(OSError):
+        os.utime(folder)  # `cache prune` goes by the last use
     return folder
 
 
