@@ -1,0 +1,57 @@
+"""Reference-counted KV blocks, with a cache of the full ones by the prefix that they end."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+
+class BlockPool:
+    def __init__(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
+        self._references = [0] * num_blocks
+        # A stack, so that memory already touched is used again before any other.
+        self._empty = list(reversed(range(num_blocks)))
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # cached and unreferenced, oldest first
+        self._block_by_key: dict[bytes, int] = {}
+        self._key_by_block: dict[int, bytes] = {}
+
+    @property
+    def num_free(self) -> int:
+        return len(self._empty) + len(self._evictable)
+
+    def allocate(self, count: int) -> list[int]:
+        assert count <= self.num_free
+        blocks = [self._empty.pop() if self._empty else self._evict() for _ in range(count)]
+        for block in blocks:
+            self._references[block] = 1
+        return blocks
+
+    def take_cached(self, key: bytes) -> int | None:
+        """A new reference to the block that ends this prefix, if there is one."""
+        block = self._block_by_key.get(key)
+        if block is not None:
+            self._evictable.pop(block, None)
+            self._references[block] += 1
+        return block
+
+    def cache(self, block: int, key: bytes) -> None:
+        """Call once the block is full. If another block has the key, this one stays private."""
+        if key not in self._block_by_key:
+            self._block_by_key[key] = block
+            self._key_by_block[block] = key
+
+    def release(self, blocks: Iterable[int]) -> None:
+        """Cached blocks are evicted in the order given."""
+        for block in blocks:
+            assert self._references[block] > 0
+            self._references[block] -= 1
+            if self._references[block] > 0:
+                continue
+            if block in self._key_by_block:
+                self._evictable[block] = None
+            else:
+                self._empty.append(block)
+
+    def _evict(self) -> int:
+        block, _ = self._evictable.popitem(last=False)
+        del self._block_by_key[self._key_by_block.pop(block)]
+        return block

@@ -1,0 +1,35 @@
+"""Turns tokens into text that is safe to release: whole characters, and no part of a stop string."""
+
+import codecs
+from collections.abc import Sequence
+
+
+class Detokenizer:
+    def __init__(self, stops: Sequence[str], strips_first_space: bool = False) -> None:
+        self.has_stopped = False
+        self._stops = stops
+        self._strips_next_space = strips_first_space
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held = ""
+
+    def push(self, token_bytes: bytes, is_last: bool = False) -> str:
+        """The text that this token releases."""
+        if token_bytes and self._strips_next_space:
+            token_bytes, self._strips_next_space = token_bytes.removeprefix(b" "), False
+        text = self._held + self._decoder.decode(token_bytes, is_last)
+        # The stop that ends first wins, so that the cut does not depend on where tokens divide.
+        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if found:
+            self.has_stopped = True
+            return text[: min(found)[1]]
+        cut = len(text) if is_last else min((_partial_match(text, s) for s in self._stops), default=len(text))
+        self._held = text[cut:]
+        return text[:cut]
+
+
+def _partial_match(text: str, stop: str) -> int:
+    """Where the longest ending of `text` that begins `stop` starts."""
+    at = text.find(stop[0])
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return at if at >= 0 else len(text)

@@ -1,0 +1,154 @@
+"""The step: schedule, execute, update. It knows nothing of threads, Redis or gRPC."""
+
+import time
+
+from intarsia.errors import ConfigError, IntarsiaError
+from intarsia.metrics import Metrics
+from intarsia.models.base import DecoderSpec
+from intarsia.settings import Settings
+from intarsia_worker.block_pool import BlockPool
+from intarsia_worker.generation import Generation
+from intarsia_worker.runners.base import Runner
+from intarsia_worker.sampler import Draw, Sampled
+from intarsia_worker.scheduler import Chunk, Scheduler
+from intarsia_worker.sequence import Sequence
+from intarsia_worker.splice import build_batch
+
+MIN_PREFILL_TOKENS = 32  # below this a step is mostly the reading of weights
+MAX_DRAFTING_SEQUENCES = 8  # with more, a step is bound by compute and a wrong draft is pure cost
+
+
+class Engine:
+    def __init__(self, runner: Runner, decoder: DecoderSpec, settings: Settings, metrics: Metrics) -> None:
+        self.runner = runner
+        self.pool = BlockPool(runner.num_blocks)
+        self.scheduler = Scheduler(
+            self.pool, runner.block_size, settings.max_sequences, settings.max_step_tokens
+        )
+        self.max_model_len = _max_model_len(settings, decoder, runner.num_blocks * runner.block_size)
+        self._decoder = decoder
+        self._settings = settings
+        self._metrics = metrics
+        self._generations: dict[Sequence, Generation] = {}
+        self._seconds_per_token = 0.0
+
+    def add(self, generation: Generation) -> None:
+        self._generations[generation.sequence] = generation
+        self.scheduler.add(generation.sequence)
+
+    def remove(self, generation: Generation) -> None:
+        if self._generations.pop(generation.sequence, None):
+            self.scheduler.remove(generation.sequence)
+
+    def step(self) -> list[Generation] | None:
+        """The generations that gained tokens or failed, or None if nothing could run."""
+        started = time.monotonic()
+        draws = self._plan_streams()
+        preemptions = self.scheduler.num_preemptions
+        chunks = self.scheduler.schedule(self._prefill_budget())
+        if self.scheduler.num_preemptions > preemptions:
+            self._metrics.count("preemptions", self.scheduler.num_preemptions - preemptions)
+        if not chunks:
+            return None
+        generations = [self._generations[chunk.sequence] for chunk in chunks]
+        prompts = [generation.prompt for generation in generations]
+        batch = build_batch(chunks, prompts, self.runner.block_size, self._decoder.embedding_width)
+        batch_draws: list[Draw] = []
+        for chunk, generation in zip(chunks, generations, strict=True):
+            if chunk.num_logits:
+                batch_draws += (draws.get(generation) or self._draws(generation, []))[: chunk.num_logits]
+
+        sampled = iter(self.runner.step(batch, batch_draws))
+
+        changed = []
+        for chunk, generation in zip(chunks, generations, strict=True):
+            if chunk.num_logits:
+                changed.append(generation)
+            self._update(generation, chunk, [next(sampled) for _ in range(chunk.num_logits)])
+        self._record_cost(len(batch.token_ids), len(chunks), time.monotonic() - started)
+        return changed
+
+    def _plan_streams(self) -> dict[Generation, list[Draw]]:
+        """Draft for the streams. Their draws come with it, since a grammar may shorten a draft."""
+        draws: dict[Generation, list[Draw]] = {}
+        may_draft = self.runner.can_speculate and len(self._generations) <= MAX_DRAFTING_SEQUENCES
+        if not (may_draft and self._settings.speculative_tokens):
+            return draws
+        for sequence, generation in self._generations.items():
+            if sequence.is_decoding:
+                limit = min(self._settings.speculative_tokens, generation.num_tokens_left - 1)
+                draft = generation.drafter.draft(sequence.token_ids, limit)
+                draws[generation] = self._draws(generation, draft)
+                sequence.draft = draft[: len(draws[generation]) - 1]
+        return draws
+
+    @staticmethod
+    def _draws(generation: Generation, draft: list[int]) -> list[Draw]:
+        try:
+            return generation.draws(draft)
+        except IntarsiaError as error:
+            generation.error = error
+            return [Draw()]  # keeps its row in the batch; the token is dropped
+
+    def _prefill_budget(self) -> int:
+        is_streaming = any(s.is_live and s.has_sampled for s in self._generations)
+        if not is_streaming:
+            return self._settings.max_step_tokens
+        if not self._seconds_per_token:
+            return MIN_PREFILL_TOKENS
+        return max(MIN_PREFILL_TOKENS, int(self._settings.step_target_ms / 1000 / self._seconds_per_token))
+
+    def _record_cost(self, num_tokens: int, num_chunks: int, seconds: float) -> None:
+        if num_tokens - num_chunks >= MIN_PREFILL_TOKENS // 2:
+            cost = seconds / num_tokens
+            self._seconds_per_token = (
+                (self._seconds_per_token + cost) / 2 if self._seconds_per_token else cost
+            )
+
+    def _update(self, generation: Generation, chunk: Chunk, sampled: list[Sampled]) -> None:
+        sequence = generation.sequence
+        if not sampled:
+            self.scheduler.advance(sequence, chunk.end)
+            return
+        draft, sequence.draft = sequence.draft[: len(sampled) - 1], []
+        previous_token_at, num_known = generation.last_token_at, len(sequence.token_ids)
+        try:
+            # Each draw used its own position's noise, so these are the tokens that single steps would give.
+            for token, guess in zip(sampled, [*draft, None], strict=True):
+                if generation.is_over:
+                    break
+                generation.accept(token)
+                if token.token_id != guess:
+                    break
+        except IntarsiaError as error:
+            generation.error = error
+        sequence.has_sampled = True
+        if not generation.error:
+            self.scheduler.advance(sequence, len(sequence.token_ids) - 1)
+            self._count(generation, len(sequence.token_ids) - num_known, len(draft), previous_token_at)
+        if generation.is_over:
+            self.remove(generation)
+
+    def _count(
+        self, generation: Generation, num_new: int, num_drafted: int, previous_token_at: float
+    ) -> None:
+        self._metrics.count("generated_tokens", num_new)
+        if previous_token_at:
+            self._metrics.observe("token_gap_seconds", generation.last_token_at - previous_token_at)
+        if num_drafted:
+            generation.drafter.record(num_new - 1)
+            self._metrics.count("draft_tokens", num_drafted)
+            self._metrics.count("accepted_draft_tokens", num_new - 1)
+
+
+def _max_model_len(settings: Settings, decoder: DecoderSpec, pool_tokens: int) -> int:
+    wanted = settings.max_model_len
+    if wanted is None:
+        return min(decoder.max_positions, pool_tokens)
+    if wanted > decoder.max_positions:
+        raise ConfigError(f"--max-model-len is {wanted}, and the model has {decoder.max_positions} positions")
+    if wanted > pool_tokens:
+        raise ConfigError(
+            f"--max-model-len is {wanted}, and the KV pool holds {pool_tokens} tokens: raise --kv-cache-mb"
+        )
+    return wanted

@@ -1,0 +1,140 @@
+"""One choice of one job: how its tokens are drawn, and what they add to its answer."""
+
+import time
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+
+from intarsia.errors import IntarsiaError
+from intarsia.tensors import FloatArray, IntArray
+from intarsia.v1.jobs_pb2 import Logprob, Logprobs, Sampling, Tokens
+from intarsia_worker.detokenizer import Detokenizer
+from intarsia_worker.drafter import Drafter
+from intarsia_worker.grammar import Grammar
+from intarsia_worker.sampler import Draw, Sampled
+from intarsia_worker.sequence import Sequence
+from intarsia_worker.splice import Prompt
+from intarsia_worker.tokenizer import Tokenizer
+
+
+class Generation:
+    """All its state follows from the job and its tokens, so another worker can rebuild it with `replay`."""
+
+    def __init__(
+        self,
+        prompt: Prompt,
+        sampling: Sampling,
+        tokenizer: Tokenizer,
+        *,
+        max_total_tokens: int,
+        stop_token_ids: Iterable[int] = (),
+        choice: int = 0,
+        grammar: Grammar | None = None,
+        is_live: bool = True,
+    ) -> None:
+        self.prompt = prompt
+        self.choice = choice
+        self.sequence = Sequence(list(prompt.token_ids), prompt.slots, prompt.salt, is_live)
+        self.drafter = Drafter()
+        self.finish_reason = ""
+        self.error: IntarsiaError | None = None
+        self.first_token_at = self.last_token_at = 0.0
+        self._sampling = sampling
+        self._tokenizer = tokenizer
+        self._grammar = grammar
+        self._stop_token_ids = {*stop_token_ids, *sampling.stop_token_ids}
+        self._detokenizer = Detokenizer(list(sampling.stop), tokenizer.strips_first_space)
+        self._unsent = Tokens(choice=choice)
+        self._max_total_tokens = max_total_tokens
+        if sampling.HasField("max_tokens"):
+            self._max_total_tokens = min(max_total_tokens, len(prompt.token_ids) + sampling.max_tokens)
+        self._fixed_bias = _bias_arrays(dict(sampling.logit_bias))
+
+    @property
+    def num_tokens_left(self) -> int:
+        return self._max_total_tokens - len(self.sequence.token_ids)
+
+    @property
+    def is_over(self) -> bool:
+        return bool(self.finish_reason or self.error)
+
+    def replay(self, token_ids: Iterable[int]) -> None:
+        """Catch up with tokens that are in the job's log already."""
+        for token_id in token_ids:
+            self._append(token_id)
+
+    def draws(self, draft: list[int]) -> list[Draw]:
+        """For the next token, then for the one after each drafted token; a grammar may cut them short."""
+        masks = self._grammar.masks(draft) if self._grammar else [None] * (len(draft) + 1)
+        return [self._draw(draft[:ahead], mask) for ahead, mask in enumerate(masks)]
+
+    def accept(self, sampled: Sampled) -> None:
+        if sampled.token_id < 0:
+            raise IntarsiaError("the model's output is not finite; a higher --precision may help")
+        self._unsent.text += self._append(sampled.token_id)
+        self._unsent.token_ids.append(sampled.token_id)
+        self._unsent.finish_reason = self.finish_reason
+        if self._sampling.HasField("logprobs"):
+            top = [self._logprob(*alternative) for alternative in sampled.top]
+            chosen = self._logprob(sampled.token_id, sampled.logprob)
+            self._unsent.logprobs.append(Logprobs(chosen=chosen, top=top))
+        self.last_token_at = time.monotonic()
+        self.first_token_at = self.first_token_at or self.last_token_at
+
+    def take_unsent(self) -> Tokens:
+        unsent, self._unsent = self._unsent, Tokens(choice=self.choice)
+        return unsent
+
+    def _append(self, token_id: int) -> str:
+        self.sequence.token_ids.append(token_id)
+        is_stop_token = token_id in self._stop_token_ids
+        if self._grammar and not is_stop_token:
+            self._grammar.accept(token_id)
+        if is_stop_token or (self._grammar and self._grammar.is_complete):
+            self.finish_reason = "stop"
+        elif self.num_tokens_left <= 0:
+            self.finish_reason = "length"
+        token_bytes = b"" if is_stop_token else self._tokenizer.token_bytes(token_id)
+        text = self._detokenizer.push(token_bytes, is_last=bool(self.finish_reason))
+        if self._detokenizer.has_stopped:
+            self.finish_reason = "stop"
+        return text
+
+    def _draw(self, assumed: list[int], allowed: IntArray | None) -> Draw:
+        sampling, token_ids = self._sampling, self.sequence.token_ids
+        repeats = sampling.HasField("repetition_penalty") and sampling.repetition_penalty != 1
+        bias_ids, bias_values = self._bias(assumed)
+        return Draw(
+            num_logprobs=sampling.logprobs if sampling.HasField("logprobs") else None,
+            repeated_ids=np.fromiter({*token_ids, *assumed}, np.int32) if repeats else None,
+            repetition_penalty=sampling.repetition_penalty if repeats else 1.0,
+            bias_ids=bias_ids,
+            bias_values=bias_values,
+            allowed=allowed,
+            temperature=sampling.temperature,
+            top_k=sampling.top_k,
+            top_p=sampling.top_p if sampling.HasField("top_p") else 1.0,
+            min_p=sampling.min_p,
+            noise_key=(sampling.seed, self.choice, len(token_ids) + len(assumed)),
+        )
+
+    def _bias(self, assumed: list[int]) -> tuple[IntArray, FloatArray] | tuple[None, None]:
+        presence, frequency = self._sampling.presence_penalty, self._sampling.frequency_penalty
+        if not presence and not frequency:
+            return self._fixed_bias
+        bias = dict(self._sampling.logit_bias)
+        for token_id, times in Counter(
+            self.sequence.token_ids[len(self.prompt.token_ids) :] + assumed
+        ).items():
+            bias[token_id] = bias.get(token_id, 0.0) - presence - frequency * times
+        return _bias_arrays(bias)
+
+    def _logprob(self, token_id: int, logprob: float) -> Logprob:
+        return Logprob(token_id=token_id, token_bytes=self._tokenizer.token_bytes(token_id), logprob=logprob)
+
+
+def _bias_arrays(bias: dict[int, float]) -> tuple[IntArray, FloatArray] | tuple[None, None]:
+    if not bias:
+        return None, None
+    return np.fromiter(bias, np.int32), np.fromiter(bias.values(), np.float32)

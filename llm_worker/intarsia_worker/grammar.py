@@ -1,0 +1,66 @@
+"""Holds an answer to a JSON Schema, with llguidance."""
+
+import json
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+
+from intarsia.errors import InvalidRequest
+from intarsia.tensors import IntArray
+
+# Free whitespace would let a model pad for ever; these are the separators that models see most.
+_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class Grammar:
+    def __init__(self, matcher: LLMatcher) -> None:
+        self._matcher = matcher
+
+    @classmethod
+    def from_json_schema(cls, schema: str, tokenizer: LLTokenizer) -> Self:
+        try:
+            if not isinstance(json.loads(schema), dict):
+                raise ValueError("it is not a JSON object")
+            source = LLMatcher.grammar_from_json_schema(schema, defaults=_JSON_LAYOUT)  # type: ignore[arg-type]
+        except (ValueError, RecursionError) as error:
+            raise _unusable(str(error)) from None
+        grammar = cls(LLMatcher(tokenizer, source, log_level=0))
+        grammar.masks([])  # some faults show only with the first mask
+        return grammar
+
+    def copy(self) -> "Grammar":
+        return Grammar(self._matcher.deep_copy())
+
+    @property
+    def is_complete(self) -> bool:
+        return self._matcher.is_stopped()
+
+    def masks(self, draft: Sequence[int]) -> list[IntArray]:
+        """The tokens allowed now, and after each drafted token for as long as the draft is allowed."""
+        masks = [self._mask(self._matcher)]
+        ahead = self._matcher.deep_copy() if draft else self._matcher
+        for token_id in draft:
+            if not masks[-1][token_id // 32] >> (token_id % 32) & 1:
+                break
+            if not ahead.consume_token(token_id) or ahead.is_stopped():
+                break
+            masks.append(self._mask(ahead))
+        return masks
+
+    def accept(self, token_id: int) -> None:
+        if not self._matcher.consume_token(token_id):
+            raise _unusable(self._matcher.get_error())
+
+    @staticmethod
+    def _mask(matcher: LLMatcher) -> IntArray:
+        mask = matcher.compute_bitmask()
+        if matcher.is_error():
+            raise _unusable(matcher.get_error())
+        return np.frombuffer(mask, np.int32)
+
+
+def _unusable(reason: str) -> InvalidRequest:
+    first_line = reason.strip().partition("\n")[0]
+    return InvalidRequest(f"the JSON schema cannot be enforced: {first_line}", "response_format")

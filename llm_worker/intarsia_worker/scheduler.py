@@ -1,0 +1,168 @@
+"""Decides which tokens each step computes, and which sequences hold KV blocks.
+
+Sequences are served in order of rank: live before batch, then by arrival. One can take blocks only from
+those that rank after it or that await an image, so the first always advances and none starves.
+"""
+
+from bisect import insort
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import count
+from operator import attrgetter
+
+from intarsia_worker.block_pool import BlockPool
+from intarsia_worker.sequence import Sequence
+
+LIVE, BATCH = 0, 1
+
+# After this many steps with no turn, the oldest batch sequence ranks as a live one that just arrived.
+BATCH_PATIENCE_STEPS = 32
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    sequence: Sequence
+    begin: int
+    end: int  # past the known tokens where the chunk includes a draft
+
+    @property
+    def num_logits(self) -> int:
+        """One for the last known token, if the chunk reaches it, and one for each drafted token."""
+        return max(0, self.end - len(self.sequence.token_ids) + 1)
+
+
+class Scheduler:
+    def __init__(self, pool: BlockPool, block_size: int, max_sequences: int, max_step_tokens: int) -> None:
+        self.sequences: list[Sequence] = []  # by rank
+        self.num_preemptions = 0
+        self.first_without_room: Sequence | None = None  # in the latest step
+        self._pool = pool
+        self._block_size = block_size
+        self._max_sequences = min(max_sequences, max_step_tokens)
+        self._max_step_tokens = max_step_tokens
+        self._arrivals = count()
+        self._step = 0
+
+    def add(self, sequence: Sequence) -> None:
+        sequence.last_step = self._step
+        self._insert(sequence, LIVE if sequence.is_live else BATCH)
+
+    def remove(self, sequence: Sequence) -> None:
+        self.sequences.remove(sequence)
+        self._release(sequence)
+
+    def schedule(self, max_prefill_tokens: int) -> list[Chunk]:
+        """The next step's chunks: one token for each stream, and prompts in what is left of the budget."""
+        self._step += 1
+        self._promote_starved_batch_work()
+        self.first_without_room = None
+        chunks: list[Chunk] = []
+        filling: set[bytes] = set()  # keys of the blocks that this step completes
+        num_streams = min(self._max_sequences, sum(sequence.is_decoding for sequence in self.sequences))
+        spare_tokens = max(1, self._max_step_tokens - num_streams)
+        for index, sequence in enumerate(self.sequences):
+            if len(chunks) == self._max_sequences:
+                break
+            if self.first_without_room and not sequence.block_ids:
+                continue
+            if sequence.is_decoding:
+                begin = sequence.num_computed_tokens
+                end = begin + 1 + min(len(sequence.draft), spare_tokens - 1)
+                cost = end - begin - 1
+            else:
+                begin, end = self._prefill_range(sequence, min(spare_tokens, max_prefill_tokens), filling)
+                cost = end - begin
+                if cost == 0:
+                    continue
+            if not self._reserve(index, end):
+                self.first_without_room = self.first_without_room or sequence
+                continue
+            spare_tokens -= cost
+            if not sequence.is_decoding:
+                max_prefill_tokens -= cost
+                filling.update(self._keys_completed(sequence, begin, min(end, len(sequence.token_ids))))
+            sequence.last_step = self._step
+            chunks.append(Chunk(sequence, begin, end))
+        return chunks
+
+    def advance(self, sequence: Sequence, num_computed_tokens: int) -> None:
+        """Record a step's work. Only now are its blocks shared, and never with rejected drafts in them."""
+        first_block = sequence.num_computed_tokens // self._block_size
+        keys = self._keys_completed(sequence, sequence.num_computed_tokens, num_computed_tokens)
+        for index, key in enumerate(keys, first_block):
+            self._pool.cache(sequence.block_ids[index], key)
+        sequence.num_computed_tokens = num_computed_tokens
+
+    def _insert(self, sequence: Sequence, level: int) -> None:
+        sequence.rank = (level, next(self._arrivals))
+        insort(self.sequences, sequence, key=attrgetter("rank"))
+
+    def _promote_starved_batch_work(self) -> None:
+        oldest = next((s for s in self.sequences if not s.is_live and not self._awaits_image(s)), None)
+        if oldest and oldest.rank[0] == BATCH and self._step - oldest.last_step > BATCH_PATIENCE_STEPS:
+            self.sequences.remove(oldest)
+            self._insert(oldest, LIVE)
+
+    def _awaits_image(self, sequence: Sequence) -> bool:
+        # Less than a block ahead of a missing piece is not worth a step.
+        ready_end = sequence.ready_end()
+        return ready_end < min(len(sequence.token_ids), sequence.num_computed_tokens + self._block_size)
+
+    def _prefill_range(self, sequence: Sequence, budget: int, filling: set[bytes]) -> tuple[int, int]:
+        if budget <= 0 or self._awaits_image(sequence):
+            return 0, 0
+        missing_key = self._skip_cached_blocks(sequence)
+        # A prefix that another sequence computes in this step is a hit in the next.
+        if missing_key in filling or self._awaits_image(sequence):
+            return 0, 0
+        return sequence.num_computed_tokens, min(sequence.ready_end(), sequence.num_computed_tokens + budget)
+
+    def _skip_cached_blocks(self, sequence: Sequence) -> bytes | None:
+        """Returns the key that missed. The last token is always computed, since no logits are cached."""
+        size = self._block_size
+        for index in range(sequence.num_computed_tokens // size, (len(sequence.token_ids) - 1) // size):
+            key = sequence.block_key(index, size)
+            block = self._pool.take_cached(key)
+            if block is None:
+                return key
+            self._pool.release(sequence.block_ids[index : index + 1])
+            sequence.block_ids[index : index + 1] = [block]
+            if not sequence.has_sampled:
+                sequence.num_cached_tokens += (index + 1) * size - sequence.num_computed_tokens
+            sequence.num_computed_tokens = (index + 1) * size
+        return None
+
+    def _reserve(self, index: int, end: int) -> bool:
+        """Hold blocks for every known token, so that a prompt is not begun unless all of it fits."""
+        sequence = self.sequences[index]
+        needed = -(-max(end, len(sequence.token_ids)) // self._block_size) - len(sequence.block_ids)
+        if needed > self._pool.num_free:
+            earlier = [s for s in self.sequences[:index] if s.last_step < self._step]
+            holders = [s for s in (*earlier, *self.sequences[index + 1 :]) if s.block_ids]
+            victims = [s for s in holders if s.rank > sequence.rank and not self._awaits_image(s)]
+            victims += [s for s in holders if self._awaits_image(s)]
+            if needed > self._pool.num_free + sum(len(victim.block_ids) for victim in victims):
+                return False
+            while victims and needed > self._pool.num_free:
+                self._preempt(victims.pop())
+            if needed > self._pool.num_free:  # the victims' blocks were shared
+                return False
+        if needed > 0:
+            sequence.block_ids += self._pool.allocate(needed)
+        return True
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._release(sequence)
+        sequence.num_computed_tokens = 0
+        if not sequence.has_sampled:
+            sequence.num_cached_tokens = 0
+        self.num_preemptions += 1
+
+    def _release(self, sequence: Sequence) -> None:
+        # The tail goes first, so that prefixes stay cached longest.
+        self._pool.release(reversed(sequence.block_ids))
+        sequence.block_ids = []
+
+    def _keys_completed(self, sequence: Sequence, begin: int, end: int) -> Iterable[bytes]:
+        size = self._block_size
+        return (sequence.block_key(index, size) for index in range(begin // size, end // size))

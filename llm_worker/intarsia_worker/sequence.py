@@ -1,0 +1,66 @@
+"""One choice of one job, as the scheduler sees it."""
+
+import hashlib
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+
+@dataclass(eq=False)
+class Slot:
+    """Prompt tokens whose embeddings are spliced in. A job's choices share their slots."""
+
+    position: int
+    rows: int
+    content_key: str
+    is_ready: bool = False
+
+    @property
+    def end(self) -> int:
+        return self.position + self.rows
+
+
+@dataclass(eq=False)
+class Sequence:
+    token_ids: list[int]  # the prompt, then the answer so far
+    slots: list[Slot] = field(default_factory=list)  # by position
+    salt: bytes = b""  # whatever else changes the keys and values
+    is_live: bool = True
+
+    draft: list[int] = field(default_factory=list)  # guesses at the tokens that follow
+    num_computed_tokens: int = 0
+    num_cached_tokens: int = 0  # that the prefix cache saved before the first new token
+    has_sampled: bool = False
+    block_ids: list[int] = field(default_factory=list)
+    rank: tuple[int, int] = (0, 0)  # the lowest is served first
+    last_step: int = 0
+    _block_keys: list[bytes] = field(default_factory=list)
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.has_sampled and self.num_computed_tokens == len(self.token_ids) - 1
+
+    def slots_between(self, begin: int, end: int) -> Iterator[Slot]:
+        for index in range(bisect_right(self.slots, begin, key=lambda slot: slot.end), len(self.slots)):
+            if self.slots[index].position >= end:
+                return
+            yield self.slots[index]
+
+    def ready_end(self) -> int:
+        """How far the sequence can be computed with the embeddings that have arrived."""
+        for slot in self.slots_between(self.num_computed_tokens, len(self.token_ids)):
+            if not slot.is_ready:
+                return max(slot.position, self.num_computed_tokens)
+        return len(self.token_ids)
+
+    def block_key(self, index: int, block_size: int) -> bytes:
+        """Identifies the whole prefix that a full block ends. Placeholders look alike, so content counts."""
+        while len(self._block_keys) <= index:
+            begin = len(self._block_keys) * block_size
+            digest = hashlib.sha256(self._block_keys[-1] if self._block_keys else self.salt)
+            digest.update(array("i", self.token_ids[begin : begin + block_size]))
+            for slot in self.slots_between(begin, begin + block_size):
+                digest.update(f"|{slot.position - begin} {slot.content_key}".encode())
+            self._block_keys.append(digest.digest())
+        return self._block_keys[index]

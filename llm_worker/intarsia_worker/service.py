@@ -1,0 +1,94 @@
+"""The worker process: loads the model, then serves jobs until it is told to stop."""
+
+import asyncio
+import gc
+import logging
+import signal
+from typing import NoReturn
+
+from intarsia.connections import cache_redis, check, queue_redis
+from intarsia.fleet import Announcer, process_id
+from intarsia.metrics import Metrics
+from intarsia.models import load_family
+from intarsia.queue.consumer import JobConsumer
+from intarsia.settings import Settings
+from intarsia.store import EmbeddingStore
+from intarsia.vision_pool import VisionPool
+from intarsia_worker.engine import Engine
+from intarsia_worker.engine_thread import EngineThread
+from intarsia_worker.job_loop import JobLoop
+from intarsia_worker.job_run import Services
+from intarsia_worker.lease_keeper import LeaseKeeper
+from intarsia_worker.prompt import PromptRenderer
+from intarsia_worker.runners import open_runner
+from intarsia_worker.tokenizer import load_tokenizer
+
+log = logging.getLogger(__name__)
+
+GAUGE_SECONDS = 0.5
+
+
+async def serve(settings: Settings) -> None:
+    async with queue_redis(settings) as queue, cache_redis(settings) as cache:
+        await check(queue)
+        family, metrics = load_family(settings), Metrics()
+        tokenizer = load_tokenizer(family)
+        engine = Engine(open_runner(family, settings), family.decoder, settings, metrics)
+        consumer = JobConsumer(queue, settings, process_id("worker"))
+        services = Services(
+            settings=settings,
+            family=family,
+            tokenizer=tokenizer,
+            renderer=PromptRenderer(family, tokenizer),
+            engine=EngineThread(engine),
+            keeper=LeaseKeeper(consumer, settings.lease_seconds),
+            vision=VisionPool(queue, settings, settings.model),
+            store=EmbeddingStore(cache, settings),
+            metrics=metrics,
+        )
+        runner = engine.runner
+        info = {
+            "backend": runner.name,
+            "device": runner.device,
+            "precision": runner.precision,
+            "max_model_len": engine.max_model_len,
+        }
+        log.info(
+            "serving %s: %s", settings.model, ", ".join(f"{name} {value}" for name, value in info.items())
+        )
+        gc.freeze()  # a full collection over the libraries' objects would be a gap in every stream
+        await _serve_jobs(
+            JobLoop(consumer, services), services, Announcer(queue, "worker", settings.model, info, metrics)
+        )
+        await metrics.flush(queue)
+
+
+async def _serve_jobs(jobs: JobLoop, services: Services, announcer: Announcer) -> None:
+    stopping = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    async with asyncio.TaskGroup() as tasks:
+        upkeep = [
+            tasks.create_task(services.keeper.run()),
+            tasks.create_task(services.engine.watch(services.settings.engine_timeout_seconds)),
+            tasks.create_task(_update_gauges(jobs, services)),
+        ]
+        claiming = tasks.create_task(jobs.run())
+        await asyncio.sleep(0)  # the first heartbeat then has the gauges
+        async with announcer:
+            await stopping.wait()
+            claiming.cancel()
+        await jobs.drain(services.settings.drain_seconds)
+        await services.engine.stop()
+        for task in upkeep:
+            task.cancel()
+    await services.vision.aclose()
+
+
+async def _update_gauges(jobs: JobLoop, services: Services) -> NoReturn:
+    pool = services.engine.engine.pool
+    while True:
+        services.metrics.gauge("kv_blocks", pool.num_blocks)
+        services.metrics.gauge("kv_blocks_free", pool.num_free)
+        services.metrics.gauge("worker_jobs", len(jobs.runs))
+        await asyncio.sleep(GAUGE_SECONDS)
