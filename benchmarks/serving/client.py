@@ -44,7 +44,7 @@ def chat_body(
         "stream_options": {"include_usage": True},
     }
     if barred:
-        body["logit_bias"] = {str(token): -100 for token in barred}
+        body["logit_bias"] = {str(token): -100.0 for token in barred}  # Transformers refuses an int
     return json.dumps(body).encode()
 
 
