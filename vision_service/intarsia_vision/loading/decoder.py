@@ -41,7 +41,7 @@ class ImageDecoder:
         self._pdf_threads = ThreadPoolExecutor(settings.decode_threads, "pdf")
         self._pdf_slots = asyncio.Semaphore(settings.decode_threads)
         # All that changes the output besides the file and its ImageSource.
-        self.fingerprint = f"rules={_RULES_VERSION} pillow={PIL.__version__} dpi={settings.pdf_dpi} pages={settings.pdf_pages}"
+        self.fingerprint = f"{_RULES_VERSION}|{PIL.__version__}|{settings.pdf_dpi}|{settings.pdf_pages}"
 
     def decode(
         self, data: bytes, source: ImageSource, needed_size: NeededSize

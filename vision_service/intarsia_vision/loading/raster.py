@@ -86,6 +86,9 @@ class Raster:
         self._stored_size = width, height = self._image.size
         if width * height > self._max_pixels:
             raise too_many_pixels(f"the image has {width}x{height} = {width * height:,}", self._max_pixels)
+        self._tile_pixels = _tiff_tile_pixels(self._image)
+        if self._tile_pixels > self._max_pixels:
+            raise too_many_pixels(f"a tile of the TIFF has {self._tile_pixels:,}", self._max_pixels)
         self._progressive = self.is_jpeg and bool(self._image.info.get("progressive"))
         # Each scan is a pass over the whole image, however few bytes it has.
         if (
@@ -119,7 +122,8 @@ class Raster:
         if self._name in ("WebP", "AVIF", "HEIC", "TIFF"):  # their libraries keep frames of their own
             per_pixel += 12
         coefficients = 2 * len(image.getbands()) * self._stored_size[0] * self._stored_size[1]
-        return (image.width * per_pixel + 32) * image.height + (coefficients if self._progressive else 0)
+        buffers = coefficients if self._progressive else 8 * self._tile_pixels
+        return (image.width * per_pixel + 32) * image.height + buffers
 
     def decode(self) -> Image.Image:
         """The first frame, upright and in sRGB. It can be called once."""
@@ -129,13 +133,13 @@ class Raster:
             image.load()
             if not self.is_jpeg:
                 self._stored_size, self._orientation = image.size, _orientation(image)
+            if self._name == "BMP" and image.mode == "RGBA" and not image.getbbox():
+                image = image.convert("RGB")  # Windows leaves an unused alpha channel at zero
             image = to_srgb(image)
             if self._orientation in _TO_UPRIGHT:
-                return image.transpose(_TO_UPRIGHT[self._orientation])
-            # The same pixels, without the file object, its decoder and its metadata.
-            plain = image._new(image.im)
-            plain.info = {}
-            return plain
+                image = image.transpose(_TO_UPRIGHT[self._orientation])
+            image.info = {}  # its profile and orientation no longer apply
+            return image
 
     def _turned(self, size: tuple[int, int]) -> tuple[int, int]:
         return (size[1], size[0]) if self._orientation >= 5 else size
@@ -173,6 +177,13 @@ def _orientation(image: Image.Image) -> int:
     except Exception:  # a viewer shows the picture whatever is wrong with its metadata
         return 1
     return int(value) if value in range(1, 9) else 1
+
+
+def _tiff_tile_pixels(image: Image.Image) -> int:
+    """A tile is allocated whole, even where it is far larger than the image."""
+    tags = getattr(image, "tag_v2", {})
+    width, height = tags.get(ExifTags.Base.TileWidth), tags.get(ExifTags.Base.TileLength)
+    return width * height if isinstance(width, int) and isinstance(height, int) else 0
 
 
 def _scale_colour_key(image: ImageFile.ImageFile) -> None:
