@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP server."""
+"""The HTTP gateway: OpenAI's chat, files and batch routes, jobs, and the playground."""

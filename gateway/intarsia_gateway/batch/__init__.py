@@ -1,0 +1,1 @@
+"""Running OpenAI batch files."""

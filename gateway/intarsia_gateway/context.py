@@ -1,0 +1,47 @@
+"""What one gateway process holds. None of it outlasts a request or differs from what Redis says."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from redis.asyncio import Redis
+
+from intarsia.metrics import Metrics
+from intarsia.queue import JobQueue
+from intarsia.settings import Settings
+from intarsia_gateway.bodies import BodyBudget
+from intarsia_gateway.catalog import Catalog
+from intarsia_gateway.storage.batches import BatchStore
+from intarsia_gateway.storage.files import FileStore
+
+
+class Gateway:
+    def __init__(self, redis: Redis, settings: Settings) -> None:
+        self.redis = redis
+        self.settings = settings
+        self.queue = JobQueue(redis, settings)
+        self.catalog = Catalog(redis, settings)
+        self.files = FileStore(redis, settings)
+        self.batches = BatchStore(redis, settings)
+        self.bodies = BodyBudget(settings)
+        self.batch_created = asyncio.Event()
+        self.metrics = Metrics()
+        self.metrics.gauge("open_streams", 0)
+        self._cut_offs: set[asyncio.Future[None]] = set()
+
+    @contextmanager
+    def open_reply(self) -> Iterator[asyncio.Future[None]]:
+        """Counts a reply that follows a job. The future is done when the gateway can wait no longer."""
+        cut_off: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._cut_offs.add(cut_off)
+        self.metrics.gauge("open_streams", len(self._cut_offs))
+        try:
+            yield cut_off
+        finally:
+            self._cut_offs.remove(cut_off)
+            self.metrics.gauge("open_streams", len(self._cut_offs))
+
+    def cut_off_replies(self) -> None:
+        for cut_off in self._cut_offs:
+            if not cut_off.done():
+                cut_off.set_result(None)

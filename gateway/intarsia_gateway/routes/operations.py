@@ -1,0 +1,73 @@
+"""Models, health, metrics and the playground's files."""
+
+import asyncio
+from functools import cache
+from importlib.resources import files
+from pathlib import PurePath
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from intarsia.errors import NotFound, Unavailable
+from intarsia_gateway.context import Gateway
+from intarsia_gateway.responses import json_response
+
+READY_TIMEOUT_SECONDS = 2
+
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_PAGE_HEADERS = {
+    "content-security-policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'self'",
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",
+}
+
+
+async def list_models(gateway: Gateway, request: Request) -> Response:
+    await gateway.catalog.refresh()
+    return json_response({"object": "list", "data": [_model_json(m) for m in sorted(gateway.catalog.live)]})
+
+
+async def get_model(gateway: Gateway, request: Request) -> Response:
+    return json_response(_model_json(await gateway.catalog.resolve(request.path_params["name"])))
+
+
+async def report_health(gateway: Gateway, request: Request) -> Response:
+    return json_response({"alive": True})
+
+
+async def report_readiness(gateway: Gateway, request: Request) -> Response:
+    catalog = gateway.catalog
+    try:
+        await asyncio.wait_for(catalog.refresh(), READY_TIMEOUT_SECONDS)
+    except (Unavailable, TimeoutError):
+        missing = ["redis"]
+    else:
+        encoded = catalog.encoded & catalog.live if catalog.live else catalog.encoded
+        missing = [name for name, models in (("encoder", encoded), ("worker", catalog.live)) if not models]
+    return json_response({"ready": not missing, "missing": missing}, 503 if missing else 200)
+
+
+async def report_metrics(gateway: Gateway, request: Request) -> Response:
+    # Imported here, since prometheus-client adds to the start and many gateways are never scraped.
+    from intarsia.exposition import exposition
+
+    await gateway.metrics.flush(gateway.redis)
+    return Response(await exposition(gateway.redis, gateway.queue), media_type="text/plain; version=0.0.4")
+
+
+async def serve_playground(gateway: Gateway, request: Request) -> Response:
+    name = request.path_params.get("name", "index.html")
+    if name not in _assets():
+        raise NotFound("the playground has no such file")
+    return Response(_assets()[name], 200, _PAGE_HEADERS, _MEDIA_TYPES[PurePath(name).suffix])
+
+
+def _model_json(model: str) -> dict[str, Any]:
+    return {"id": model, "object": "model", "created": 0, "owned_by": "intarsia"}
+
+
+@cache
+def _assets() -> dict[str, bytes]:
+    folder = files("intarsia_gateway") / "playground"
+    return {f.name: f.read_bytes() for f in folder.iterdir() if PurePath(f.name).suffix in _MEDIA_TYPES}

@@ -1,0 +1,104 @@
+"""The gateway process."""
+
+import asyncio
+import ipaddress
+import logging
+import math
+import resource
+import signal
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import uvicorn
+
+from intarsia.connections import check, queue_redis
+from intarsia.errors import ConfigError
+from intarsia.fleet import Announcer
+from intarsia.settings import Settings
+from intarsia_gateway.app import create_app
+from intarsia_gateway.batch.runner import run_batches
+from intarsia_gateway.context import Gateway
+
+log = logging.getLogger(__name__)
+
+# Longer than the idle limit of common clients and load balancers, so that they close first.
+IDLE_CONNECTION_SECONDS = 75
+BACKLOG = 4096
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """uvicorn's own handlers raise the signal again after the drain, which would skip the clean-up."""
+        yield
+
+
+async def serve(settings: Settings) -> None:
+    """Runs until SIGTERM or SIGINT, then gives open requests `drain_seconds`. A second signal ends them."""
+    _allow_many_connections()
+    with _listen(settings) as listener:
+        async with queue_redis(settings) as redis:
+            await check(redis)
+            gateway = Gateway(redis, settings)
+            host, port = listener.getsockname()[:2]
+            address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+            if not settings.api_key and not ipaddress.ip_address(host).is_loopback:
+                log.warning("%s is open to other machines and has no API key; set --api-key", address)
+            announcer = Announcer(redis, "gateway", "", {"address": address}, gateway.metrics)
+            async with announcer, asyncio.TaskGroup() as tasks:
+                watcher = tasks.create_task(gateway.catalog.watch())
+                batches = tasks.create_task(run_batches(gateway))
+                log.info("listening on %s", address)
+                await _serve_http(gateway, listener, batches)
+                watcher.cancel()
+            await gateway.queue.close()
+
+
+async def _serve_http(gateway: Gateway, listener: socket.socket, batches: asyncio.Task[None]) -> None:
+    loop, drain_seconds = asyncio.get_running_loop(), gateway.settings.drain_seconds
+    config = uvicorn.Config(
+        create_app(gateway),
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        interface="asgi3",
+        log_config=None,
+        access_log=False,  # its lines hold query strings
+        proxy_headers=False,
+        server_header=False,
+        backlog=BACKLOG,
+        timeout_keep_alive=IDLE_CONNECTION_SECONDS,
+        timeout_graceful_shutdown=math.ceil(drain_seconds) + 2,  # for clients that have stopped reading
+    )
+    server = _Server(config)
+
+    def stop() -> None:
+        loop.call_later(0 if server.should_exit else drain_seconds, gateway.cut_off_replies)
+        server.should_exit = True
+        if not batches.cancelling():
+            batches.cancel()
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, stop)
+    await server.serve([listener])
+
+
+def _listen(settings: Settings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        return socket.create_server((settings.host, settings.port), family=family, backlog=BACKLOG)
+    except OSError as error:
+        reason = (error.strerror or str(error)).partition(" (while")[0]
+        raise ConfigError(
+            f"cannot listen on {settings.host}:{settings.port}: {reason} (--host, --port)"
+        ) from None
+
+
+def _allow_many_connections() -> None:
+    """The usual soft limit of 1,024 descriptors is about a thousand streams."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

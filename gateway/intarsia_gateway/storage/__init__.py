@@ -1,0 +1,1 @@
+"""What the Files and Batch APIs keep in the queue Redis."""
