@@ -22,6 +22,10 @@ from intarsia.errors import ConfigError
 # In order of preference. Each may instead be a set of shards that "<name>.index.json" lists.
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
+# A folder that Optimum exported has these instead.
+IR_DECODER = "openvino_language_model.xml"
+IR_PATTERNS = ("openvino_*_model.xml", "openvino_*_model.bin")
+
 _CONFIG_FILES = ("config.json", "preprocessor_config.json", "processor_config.json")
 _DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "I64": np.int64}
 _REMAP_BYTES = 64 << 20
@@ -62,17 +66,26 @@ class Checkpoint:
                     if not (self.folder / shard).is_file():
                         raise ConfigError(f"{self.folder} lacks {shard}, which {name}.index.json lists")
                 return dict(index)
+        if (self.folder / IR_DECODER).is_file():
+            return {}
         raise ConfigError(f"{self.folder} has no weights: expected {' or '.join(WEIGHT_FILES)}, or shards")
+
+    @property
+    def holds_only_ir(self) -> bool:
+        return not self.weight_map
 
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the weights and configuration, whichever machine or folder holds them."""
-        weights = [self._digest(self.folder / shard) for shard in sorted(set(self.weight_map.values()))]
+        files = {self.folder / shard for shard in self.weight_map.values()}
+        files = files or {path for pattern in IR_PATTERNS for path in self.folder.glob(pattern)}
+        weights = [self._digest(path) for path in sorted(files)]
         configs = [self.read_json(name) for name in _CONFIG_FILES]
         return hashlib.sha256(json.dumps([weights, configs], sort_keys=True).encode()).hexdigest()
 
     def find_prefix(self, *candidates: str) -> str:
         """The first candidate that begins a tensor's name. Releases of Transformers differ in these."""
+        self.require_tensors()
         for prefix in candidates:
             if any(name.startswith(prefix) for name in self.weight_map):
                 return prefix
@@ -80,6 +93,7 @@ class Checkpoint:
 
     def tensors(self, prefix: str | tuple[str, ...] = "") -> Iterator[tuple[str, NDArray[Any]]]:
         """Full name and value of each tensor under `prefix`. Nothing else is read or kept in memory."""
+        self.require_tensors()
         shards: dict[str, list[str]] = {}
         for name, shard in self.weight_map.items():
             if name.startswith(prefix):
@@ -90,6 +104,12 @@ class Checkpoint:
                 yield from read(self.folder / shard, names)
             except KeyError as error:
                 raise ConfigError(f"{self.folder / shard} lacks {error}, which its index lists") from None
+
+    def require_tensors(self) -> None:
+        if self.holds_only_ir:
+            raise ConfigError(
+                f"{self.folder} holds only OpenVINO IR; use --backend openvino and --encoder openvino"
+            )
 
     def _digest(self, path: Path) -> str:
         path = path.resolve()

@@ -122,8 +122,8 @@ class TransformersOracle:
         names = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
         with torch.inference_mode():
             output = self.network.model.get_image_features(**{n: inputs[n] for n in names if n in inputs})
-        rows = torch.cat(list(output.pooler_output))
-        return torch.cat([rows, *(getattr(output, "deepstack_features", None) or ())], dim=1).numpy()
+        blocks = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+        return torch.cat([torch.cat(list(pieces)) for pieces in blocks], dim=1).numpy()
 
     def generate(self, messages, max_tokens, detail="high"):
         return greedy(self.network, max_tokens, **self.inputs(messages, detail))

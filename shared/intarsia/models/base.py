@@ -15,6 +15,9 @@ from intarsia.tensors import FloatArray, IntArray
 from intarsia.v1.common_pb2 import Detail
 from intarsia.v1.vision_pb2 import ImageLayout
 
+CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
+CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
+
 
 @dataclass(frozen=True)
 class DecoderSpec:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from intarsia.checkpoint import WEIGHT_FILES
+from intarsia.checkpoint import IR_DECODER, IR_PATTERNS, WEIGHT_FILES
 from intarsia.errors import ConfigError
 from intarsia.settings.model import ModelSettings
 
@@ -74,8 +74,8 @@ def _download(settings: ModelSettings, vet: Callable[[Path], None]) -> Path:
     for name in WEIGHT_FILES:
         folder = fetch(name, *_shards(folder, name))
         if _has_weights(folder):
-            break
-    return folder
+            return folder
+    return fetch(*IR_PATTERNS)
 
 
 def _shards(folder: Path, name: str) -> set[str]:
@@ -93,7 +93,9 @@ def _has_weights(folder: Path) -> bool:
 def _is_complete(folder: Path) -> bool:
     """False after an interrupted download, or where another program fetched only some files."""
     has_tokenizer = (folder / "tokenizer.json").is_file() or (folder / "qwen.tiktoken").is_file()
-    return has_tokenizer and _has_weights(folder)
+    graphs = list(folder.glob(IR_PATTERNS[0]))
+    has_ir = folder / IR_DECODER in graphs and all(graph.with_suffix(".bin").is_file() for graph in graphs)
+    return has_tokenizer and (has_ir or _has_weights(folder))
 
 
 def _cause(error: BaseException) -> str:

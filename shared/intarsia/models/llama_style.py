@@ -42,7 +42,7 @@ class LlamaStyleFamily(Family):
         self.rope = {"rope_theta": text["rope_theta"]}
         self.rope |= text.get("rope_scaling") or text.get("rope_parameters") or {}
         self._rope_type = self.rope.get("rope_type") or self.rope.get("type") or "default"
-        self._prefix = checkpoint.find_prefix(*self.decoder_prefixes)
+        self._prefix = "" if checkpoint.holds_only_ir else checkpoint.find_prefix(*self.decoder_prefixes)
         self._head_name = next((name for name in _HEAD_NAMES if name in checkpoint.weight_map), None)
         self._refuse_other_decoders(text)
 
@@ -59,7 +59,7 @@ class LlamaStyleFamily(Family):
             max_positions=text["max_position_embeddings"],
             qkv_bias=self._layers_have("self_attn.q_proj.bias"),
             qk_norm=self._layers_have("self_attn.q_norm.weight"),
-            tied_head=self._head_name is None,
+            tied_head=self._head_name is None and not checkpoint.holds_only_ir,
         )
         self.span_start_id = self.decoder.vocab_size
         self.stop_token_ids = self._stop_ids(text)

@@ -15,10 +15,10 @@ def build_tower(
     plain_attention: bool = False,
 ) -> torch.nn.Module:
     """The family's tower with its weights. `plain_attention` uses matmuls where fused attention fails."""
+    family.checkpoint.require_tensors()
     tower_class = import_module(f"{__name__}.{family.name}").TOWER
     with torch.device("meta"):
         tower: Tower = tower_class(family, plain_attention)
     load_weights(tower, family.checkpoint, dtype, device)
-    tower.eval().requires_grad_(False)
-    tower.precompute()
-    return tower
+    tower.requires_grad_(False).precompute()
+    return tower.eval()

@@ -55,6 +55,14 @@ class Normalize(nn.Module):
         return (pixels.float() * self.scale + self.shift).to(dtype)
 
 
+def linear_from(weight: Tensor, bias: Tensor | None) -> nn.Linear:
+    layer = nn.Linear(weight.shape[1], weight.shape[0], bias is not None, device="meta")
+    layer.weight = nn.Parameter(weight.clone(memory_format=torch.contiguous_format), requires_grad=False)
+    if bias is not None:
+        layer.bias = nn.Parameter(bias.clone(), requires_grad=False)
+    return layer
+
+
 def load_weights(
     tower: Tower, checkpoint: Checkpoint, dtype: torch.dtype, device: str | torch.device
 ) -> None:
