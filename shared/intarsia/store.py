@@ -4,6 +4,7 @@ The cache is disposable, so no method here raises when Redis fails: a read misse
 that it was not kept. On a cluster, every command stays within one slot.
 """
 
+import asyncio
 import enum
 import hashlib
 import json
@@ -19,9 +20,10 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 from redis.asyncio import Redis, RedisCluster
-from redis.exceptions import RedisClusterException, RedisError
+from redis.exceptions import RedisClusterException
 from redis.exceptions import TimeoutError as RedisTimeout
 
+from intarsia.connections import KEY_PREFIX, REDIS_ERRORS
 from intarsia.errors import UnknownFormat
 from intarsia.settings import Settings
 from intarsia.tensors import FloatArray
@@ -29,10 +31,10 @@ from intarsia.tensors import FloatArray
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = "1"
-_PREFIX = f"intarsia:v{FORMAT_VERSION}:"
-_LEDGER = [f"{_PREFIX}cache:last-use", f"{_PREFIX}cache:sizes"]
+_LEDGER = [f"{KEY_PREFIX}cache:last-use", f"{KEY_PREFIX}cache:sizes"]
 _DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
-_REST_SECONDS = 5  # after a time-out, so that a hung Redis does not cost every call its own
+_TIMEOUT_SECONDS = 5
+_REST_SECONDS = 10  # after a time-out, so that a hung Redis does not cost every call its own
 
 # Both scripts reach keys that they do not declare, so neither runs on a cluster.
 _LOOK_UP = f"""
@@ -45,7 +47,7 @@ local function touch(key)
   return redis.call('EXPIRE', key, ttl) == 1
 end
 touch(KEYS[1])
-for key in string.gmatch(found[1], '{_PREFIX}embedding:%x+') do
+for key in string.gmatch(found[1], '{KEY_PREFIX}embedding:%x+') do
   if touch(key) then table.insert(found, key) end
 end
 if ledger then redis.call('EXPIRE', ledger, ttl); redis.call('EXPIRE', KEYS[3], ttl) end
@@ -80,7 +82,7 @@ _CLAIM = """
 local holder = redis.call('GET', KEYS[2])
 if holder ~= ARGV[1] and redis.call('EXISTS', KEYS[1]) == 1 then return 0 end
 if holder and holder ~= ARGV[1] then return 1 end
-redis.call('SET', KEYS[2], ARGV[1], 'PX', ARGV[2])
+if ARGV[2] ~= '0' then redis.call('SET', KEYS[2], ARGV[1], 'PX', ARGV[2]) end
 return 2
 """
 
@@ -103,11 +105,11 @@ class Page:
 
 
 def embedding_key(*depends_on: object) -> str:
-    return f"{_PREFIX}embedding:{_digest(depends_on)}"
+    return f"{KEY_PREFIX}embedding:{_digest(depends_on)}"
 
 
 def layout_key(*depends_on: object) -> str:
-    return f"{_PREFIX}layout:{_digest(depends_on)}"
+    return f"{KEY_PREFIX}layout:{_digest(depends_on)}"
 
 
 def pack_embedding(key: str, embedding: NDArray[Any]) -> bytes:
@@ -142,8 +144,7 @@ class EmbeddingStore:
         self._budget = int(settings.cache_mb * 2**20)
         # The queue's Redis evicts nothing, so there the store keeps a ledger and evicts for itself.
         self._ledger = _LEDGER if settings.cache_url in (None, settings.redis_url) else []
-        self._failing = False
-        self._rest_until = 0.0
+        self._rest_until = self._quiet_until = 0.0
 
     async def get(self, keys: Sequence[str]) -> list[FloatArray | None]:
         """Each [rows, width] embedding, or None. A value that cannot be read is deleted."""
@@ -170,10 +171,12 @@ class EmbeddingStore:
 
     async def present(self, keys: Sequence[str]) -> set[str]:
         """Those of the keys that are stored. Asking counts as a use."""
+        if not keys:
+            return set()
         pipeline = self._redis.pipeline(transaction=False)
         for key in keys:
             pipeline.expire(key, self._ttl)
-        if self._ledger and keys:
+        if self._ledger:
             pipeline.zadd(self._ledger[0], dict.fromkeys(keys, time.time()), xx=True)
             for key in self._ledger:
                 pipeline.expire(key, self._ttl)
@@ -207,6 +210,10 @@ class EmbeddingStore:
         reply = await self._script(_CLAIM, [key, _lease_key(key)], holder, int(seconds * 1000))
         return Claim.GRANTED if reply is None else Claim(reply)
 
+    async def peek(self, key: str, holder: str) -> Claim:
+        """What `claim` would say, without taking the lease."""
+        return await self.claim(key, holder, 0)
+
     async def release(self, key: str, holder: str) -> None:
         await self._script(_RELEASE, [_lease_key(key)], holder)
 
@@ -224,16 +231,17 @@ class EmbeddingStore:
         if time.monotonic() < self._rest_until:
             return None
         try:
-            reply = await command()
-        except (RedisError, RedisClusterException, OSError) as error:
+            async with asyncio.timeout(_TIMEOUT_SECONDS):
+                return await command()
+        except (*REDIS_ERRORS, RedisClusterException) as error:
+            now = time.monotonic()
             if isinstance(error, RedisTimeout | TimeoutError):
-                self._rest_until = time.monotonic() + _REST_SECONDS
-            if not self._failing:
-                log.warning("the cache Redis failed, so embeddings travel over gRPC: %s", str(error)[:200])
-            self._failing = True
+                self._rest_until = now + _REST_SECONDS
+            if now >= self._quiet_until:
+                self._quiet_until = now + 60
+                cause = str(error)[:200] or "it does not answer"
+                log.warning("the cache Redis failed, so embeddings travel over gRPC: %s", cause)
             return None
-        self._failing = False
-        return reply
 
 
 def _digest(depends_on: object) -> str:
@@ -241,7 +249,7 @@ def _digest(depends_on: object) -> str:
 
 
 def _lease_key(key: str) -> str:
-    return f"{_PREFIX}encoding:{{{key}}}"  # the braces put it in the embedding's cluster slot
+    return f"{KEY_PREFIX}encoding:{{{key}}}"  # the braces put it in the embedding's cluster slot
 
 
 def _checksum(key: str, embedding: NDArray[Any]) -> str:

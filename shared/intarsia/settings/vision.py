@@ -34,8 +34,11 @@ class VisionSettings(BaseModel):
     encoder_batch_size: int | None = Field(
         default=None, gt=0, description="Tiles in one tower pass. Default: 1 on a CPU, 16 on an accelerator."
     )
+    encoder_nice: int = Field(
+        default=19, ge=0, le=19, description="The nice value of a CPU encoder's compute threads, on Linux."
+    )
     encoder_backlog_mb: float = Field(
-        default=512, gt=0, description="MiB of pixels that may wait for the tower; batch work gets half."
+        default=1024, gt=0, description="MiB of pixels that may wait for the tower: half live, half batch."
     )
     encoder_max_calls: int = Field(
         default=512, gt=0, description="Calls that an encoder serves at once; batch calls get half."

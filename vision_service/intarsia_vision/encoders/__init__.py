@@ -1,0 +1,73 @@
+"""The choice of an encoder. A new back end is one module and one row of the table below."""
+
+import logging
+from importlib.util import find_spec
+from pkgutil import resolve_name
+
+from intarsia.devices import DeviceProfile, PassedOver, first_line, resolve_device
+from intarsia.errors import ConfigError
+from intarsia.models.base import Family
+from intarsia.settings import Settings
+from intarsia_vision.encoders.base import Encoder
+from intarsia_vision.encoders.checks import self_check
+
+log = logging.getLogger(__name__)
+
+# In the order that `auto` tries them.
+_ENCODERS = {"tensorrt": "TensorRTEncoder", "openvino": "OpenVINOEncoder", "torch": "TorchEncoder"}
+
+
+def survey_encoders(settings: Settings) -> dict[str, PassedOver | None]:
+    """Each encoder in `auto`'s order, and what rules it out, if anything. It loads and builds nothing."""
+    profile = resolve_device(settings)
+    return {name: _obstacle(name, settings, profile) for name in _ENCODERS}
+
+
+def open_encoder(family: Family, settings: Settings) -> tuple[Encoder, dict[str, PassedOver]]:
+    """The named encoder, or the first that builds and passes its self-check, and why not those before it."""
+    passed_over: dict[str, PassedOver] = {}
+    for name, obstacle in survey_encoders(settings).items():
+        if settings.encoder not in ("auto", name):
+            continue
+        if obstacle is None:
+            try:
+                return open_named(name, family, settings), passed_over
+            except Exception as error:
+                log.debug("the %s encoder failed", name, exc_info=True)
+                obstacle = PassedOver(name, describe(error))
+            if settings.encoder == "auto":
+                log.warning("the %s encoder cannot run: %s", name, obstacle)
+        passed_over[name] = obstacle
+    if settings.encoder != "auto":
+        raise ConfigError(f"--encoder {settings.encoder}: {passed_over[settings.encoder]}")
+    raise ConfigError("no encoder can run: " + "; ".join(f"{n}: {p.reason}" for n, p in passed_over.items()))
+
+
+def open_named(name: str, family: Family, settings: Settings) -> Encoder:
+    encoder_class = resolve_name(f"{__name__}.{name}:{_ENCODERS[name]}")
+    encoder: Encoder = encoder_class(family, settings, resolve_device(settings))
+    self_check(encoder, family)
+    return encoder
+
+
+def describe(error: Exception) -> str:
+    """OpenVINO opens its messages with source locations, and gives the cause last."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    located = bool(lines) and lines[0].startswith(("Exception from", "Check '"))
+    return (lines[-1] if located else first_line(error))[:500]
+
+
+def _obstacle(name: str, settings: Settings, profile: DeviceProfile) -> PassedOver | None:
+    if name == "tensorrt":
+        if not profile.allows_tensorrt:
+            return PassedOver(
+                name, f"it needs an NVIDIA GPU, Turing or later, and the device is {profile.label}"
+            )
+        if missing := [package for package in ("tensorrt", "onnx") if not find_spec(package)]:
+            return PassedOver(name, f"{missing[0]} is not installed", "pip install 'intarsia[tensorrt]'")
+    elif not find_spec(name):
+        return PassedOver(name, f"{name} is not installed", f"pip install {name}")
+    would_idle_device = not profile.is_cpu and settings.openvino_device == "CPU"
+    if name == "openvino" and would_idle_device and settings.encoder != name:
+        return PassedOver(name, f"it would run on the CPU, and the device is {profile.label}")
+    return None

@@ -1,0 +1,68 @@
+"""Builders that turn the Torch tower into OpenVINO IR or ONNX. Each runs in a subprocess."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from intarsia.devices import import_openvino
+from intarsia.models.base import Family
+from intarsia_vision.encoders.base import sample_pixels, stack_inputs
+from intarsia_vision.encoders.checks import REFERENCE, record_checksums
+from intarsia_vision.encoders.torch import DTYPES, to_numpy, to_tensors
+from intarsia_vision.towers import build_tower
+
+
+@torch.no_grad()
+def export_openvino(folder: Path, family: Family, weights: str) -> None:
+    """Writes tower.xml, whose weights are "fp32", "fp16" or "int8"."""
+    openvino = import_openvino()
+    tower = build_tower(family)
+    _save_reference(folder, family, tower, "cpu")
+    example = _example(family, "cpu")
+    shapes = [
+        openvino.PartialShape([-1 if axis in axes else size for axis, size in enumerate(tensor.shape)])
+        for tensor, axes in zip(example.values(), map(family.tower_axes.__getitem__, example), strict=True)
+    ]
+    # Traced here, as OpenVINO would run the tower twice more to check its own trace.
+    traced = torch.jit.trace(tower, tuple(example.values()), check_trace=False)
+    model = openvino.convert_model(traced, example_input=tuple(example.values()), input=shapes)
+    for port, name in zip(model.inputs, example, strict=True):
+        port.get_tensor().set_names({name})
+    if weights == "int8":
+        import nncf
+
+        model = nncf.compress_weights(model, mode=nncf.CompressWeightsMode.INT8_ASYM)
+    openvino.save_model(model, folder / "tower.xml", compress_to_fp16=weights == "fp16")
+    record_checksums(folder)
+
+
+@torch.no_grad()
+def export_onnx(folder: Path, family: Family, precision: str, device: str) -> None:
+    """Writes tower.onnx. Past 2 GB, the exporter puts the weights in files beside it."""
+    _save_reference(folder, family, build_tower(family, device=device), device)
+    example = _example(family, device)
+    torch.onnx.export(
+        build_tower(family, DTYPES[precision], device),
+        tuple(example.values()),
+        str(folder / "tower.onnx"),
+        input_names=list(example),
+        output_names=["embeddings"],
+        dynamic_axes={**family.tower_axes, "embeddings": {0: "pieces", 1: "rows"}},
+        opset_version=17,
+        dynamo=False,
+    )
+    record_checksums(folder)
+
+
+def _example(family: Family, device: str) -> dict[str, torch.Tensor]:
+    inputs = stack_inputs(family, [sample_pixels(*family.sample_piece_sizes()[0])])
+    return dict(zip(inputs, to_tensors(inputs, device), strict=True))
+
+
+def _save_reference(folder: Path, family: Family, tower: torch.nn.Module, device: str) -> None:
+    # Not the traced size, where there is another: the self-check then notices a shape frozen into the graph.
+    pixels = sample_pixels(*family.sample_piece_sizes()[-1], seed=1)
+    torch.backends.cudnn.allow_tf32 = False
+    embedding = to_numpy(tower(*to_tensors(stack_inputs(family, [pixels]), device)))[0]
+    np.savez(folder / REFERENCE, pixels=pixels, embedding=embedding)

@@ -1,0 +1,63 @@
+"""The tower as OpenVINO IR, on a CPU or an Intel GPU. Once it is exported, nothing here needs torch."""
+
+from pathlib import Path
+from typing import Any
+
+from intarsia.devices import DeviceProfile, allowed_cores, check_openvino_device, cpu_flags, import_openvino
+from intarsia.models.base import Family
+from intarsia.settings import Settings
+from intarsia_vision.encoders.base import Embeddings, Encoder, Inputs, batch_size
+from intarsia_vision.encoders.checks import load_artifact
+
+_EXPORT_VERSION = 1  # raise it when a tower or the export changes
+_WEIGHTS = {"fp32": "fp32", "fp16": "fp16", "bf16": "fp16", "int8": "int8"}
+
+
+class OpenVINOEncoder(Encoder):
+    name = "openvino"
+
+    def __init__(self, family: Family, settings: Settings, profile: DeviceProfile) -> None:
+        openvino = import_openvino()
+        core = openvino.Core()
+        target = check_openvino_device(core, settings)
+        self.device = target.lower()
+        automatic = "int8" if self.on_cpu else "fp16"
+        # Four bits are too few for a tower.
+        self.precision = {"auto": automatic, "int4": "int8"}.get(settings.precision, settings.precision)
+        self.max_batch = batch_size(family, settings, self.on_cpu)
+        options = self._options(settings)
+        self.environment = (openvino.__version__, sorted(cpu_flags()), options)
+
+        def load(folder: Path) -> Any:
+            return core.compile_model(core.read_model(folder / "tower.xml"), target, options)
+
+        weights = _WEIGHTS[self.precision]
+        depends_on = {
+            "model": family.checkpoint.fingerprint,
+            "weights": weights,
+            "openvino": openvino.__version__,
+            "export": _EXPORT_VERSION,
+        }
+        builder = "intarsia_vision.encoders.export:export_openvino"
+        self.artifact, compiled = load_artifact(
+            load, settings.cache_dir, "tower-openvino", depends_on, builder, family, weights
+        )
+        self._request = compiled.create_infer_request()
+
+    def run(self, inputs: Inputs) -> Embeddings:
+        embeddings: Embeddings = self._request.infer(dict(inputs), share_outputs=False)[0]
+        return embeddings
+
+    def _options(self, settings: Settings) -> dict[str, object]:
+        options: dict[str, object] = {"PERFORMANCE_HINT": "LATENCY"}
+        # Unless told, OpenVINO computes in 16 bits where the device is quicker at that: bf16, AMX, Arm, GPUs.
+        if self.precision == "fp32":
+            options |= {"INFERENCE_PRECISION_HINT": "f32", "EXECUTION_MODE_HINT": "ACCURACY"}
+        if self.on_cpu:
+            options |= {
+                "INFERENCE_NUM_THREADS": settings.threads or allowed_cores(),
+                "ENABLE_CPU_PINNING": False,
+                "ENABLE_HYPER_THREADING": True,  # or it would use half of a virtual machine's cores
+                "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,  # int8 activations cost a tower its accuracy
+            }
+        return options

@@ -1,0 +1,183 @@
+"""The tower as a TensorRT engine, for versions 10 and 11. Torch supplies device memory and the stream."""
+
+import logging
+import platform
+import shutil
+from pathlib import Path
+from typing import Any
+
+import tensorrt as trt
+import torch
+
+from intarsia.artifacts import artifact_path
+from intarsia.devices import DeviceProfile
+from intarsia.errors import ConfigError
+from intarsia.models.base import Family, Resize
+from intarsia.settings import Settings
+from intarsia.v1.common_pb2 import DETAIL_HIGH
+from intarsia_vision.encoders.base import (
+    Embeddings,
+    Encoder,
+    Inputs,
+    batch_size,
+    is_batched,
+    sample_pixels,
+)
+from intarsia_vision.encoders.checks import REFERENCE, load_artifact, record_checksums
+from intarsia_vision.encoders.torch import DTYPES, to_numpy, to_tensors
+
+log = logging.getLogger(__name__)
+
+Shape = tuple[int, ...]
+Ranges = dict[str, tuple[Shape, Shape, Shape]]  # each input's least, usual and greatest shape
+
+_EXPORT_VERSION = 1  # raise it when a tower, the export or the build changes
+_OUTPUT = "embeddings"
+_LOGGER = trt.Logger(trt.Logger.WARNING)  # TensorRT keeps the first one for the whole process
+
+
+class TensorRTEncoder(Encoder):
+    name = "tensorrt"
+
+    def __init__(self, family: Family, settings: Settings, profile: DeviceProfile) -> None:
+        if trt.__version__.partition(".")[0] not in ("10", "11"):
+            raise ConfigError(f"TensorRT {trt.__version__} is installed, and 10 or 11 is needed")
+        named = settings.precision in DTYPES
+        self.precision = profile.float_precision(settings.precision if named else "fp16")
+        self.device, self._profile = profile.label, profile
+        self.max_batch = batch_size(family, settings, on_cpu=False)
+        self._ranges = shape_ranges(family, self.max_batch)
+        profile.torch_api.set_device(profile.index)
+        self._stream = profile.torch_api.Stream()  # on the default stream TensorRT adds waits of its own
+
+        machine = {
+            "tensorrt": trt.__version__,
+            "device": (profile.name, profile.capability),
+            "system": (platform.system(), platform.machine()),
+        }
+        depends_on = {
+            **machine,
+            "model": family.checkpoint.fingerprint,
+            "precision": self.precision,
+            "shapes": self._ranges,
+            "export": _EXPORT_VERSION,
+        }
+        timings = artifact_path(settings.cache_dir, "tensorrt-timings", machine).with_suffix(".cache")
+        arguments = (family, profile, self.precision, self._ranges, timings)
+        self.artifact, _ = load_artifact(
+            self._load, settings.cache_dir, "tower-tensorrt", depends_on, f"{__name__}:build_plan", *arguments
+        )
+
+    def run(self, inputs: Inputs) -> Embeddings:
+        context, device = self._context, self._profile.torch_device
+        with self._profile.torch_api.stream(self._stream):
+            tensors = dict(zip(inputs, to_tensors(inputs, device), strict=True))
+            for name in self._input_names:
+                shape = tuple(tensors[name].shape)
+                if not context.set_input_shape(name, shape):
+                    least, _, greatest = self._ranges[name]
+                    raise RuntimeError(f"TensorRT takes {name} from {least} to {greatest}, not {shape}")
+            # A new buffer for each pass, so that no result is overwritten by the next.
+            output = tensors[_OUTPUT] = torch.empty(
+                tuple(context.get_tensor_shape(_OUTPUT)), dtype=DTYPES[self.precision], device=device
+            )
+            for name in (*self._input_names, _OUTPUT):
+                _require(context.set_tensor_address(name, tensors[name].data_ptr()), f"bind {name}")
+            _require(context.execute_async_v3(self._stream.cuda_stream), "run the engine")
+            self._stream.synchronize()
+            return to_numpy(output)
+
+    def close(self) -> None:
+        del self._context, self._engine, self._runtime
+
+    def _load(self, folder: Path) -> None:
+        # The context needs the runtime and the engine to outlive it.
+        self._runtime = trt.Runtime(_LOGGER)
+        plan = (folder / "tower.plan").read_bytes()
+        self._engine = _require(self._runtime.deserialize_cuda_engine(plan), "read the plan")
+        self._context = _require(self._engine.create_execution_context(), "make a context")
+        names = {self._engine.get_tensor_name(index) for index in range(self._engine.num_io_tensors)}
+        self._input_names = [name for name in self._ranges if name in names]  # an export drops unused ones
+        dtype = {"fp32": trt.float32, "fp16": trt.float16, "bf16": trt.bfloat16}[self.precision]
+        _require(self._engine.get_tensor_dtype(_OUTPUT) == dtype, f"give the output in {self.precision}")
+
+
+def shape_ranges(family: Family, max_batch: int) -> Ranges:
+    """The optimisation profile: any batch of tiles, or every size that the family's plans can give."""
+
+    def shapes(size: tuple[int, int]) -> dict[str, Shape]:
+        return {name: array.shape for name, array in family.tower_inputs(sample_pixels(*size)).items()}
+
+    def planned(width: int, height: int) -> tuple[int, int]:
+        resize = family.plan_image(width, height, DETAIL_HIGH, 0).pieces[0].steps[-1]
+        assert isinstance(resize, Resize)
+        return resize.width, resize.height
+
+    if is_batched(family):
+        one = shapes(family.sample_piece_sizes()[0])
+        return {
+            name: (shape, (max_batch, *shape[1:]), (max_batch, *shape[1:])) for name, shape in one.items()
+        }
+    # Just past a square's area, since another aspect ratio can round to a little more.
+    width, height = planned(16384, 16384)
+    unit = min(planned(1, 1))
+    least = shapes(family.smallest_piece_size())
+    usual, greatest = shapes(planned(1024, 768)), shapes((width + 2 * unit, height + 2 * unit))
+    return {name: (least[name], usual[name], greatest[name]) for name in least}
+
+
+def build_plan(
+    folder: Path, family: Family, profile: DeviceProfile, precision: str, ranges: Ranges, timings: Path
+) -> None:
+    """Writes tower.plan. It runs in a subprocess, where a native crash harms nobody."""
+    from intarsia_vision.encoders.export import export_onnx
+
+    profile.torch_api.set_device(profile.index)
+    builder = trt.Builder(_LOGGER)  # before the slow export: with no usable driver, this raises
+    onnx_folder = folder / "onnx"
+    onnx_folder.mkdir()
+    export_onnx(onnx_folder, family, precision, profile.torch_device)
+    torch.cuda.empty_cache()
+
+    # Version 11 has no precision flags: in a strongly typed network, the graph's own types decide.
+    flags = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+    network = _require(builder.create_network(flags), "make a network")
+    parser = trt.OnnxParser(network, _LOGGER)
+    if not parser.parse_from_file(str(onnx_folder / "tower.onnx")):
+        errors = "; ".join(str(parser.get_error(index)) for index in range(parser.num_errors))
+        raise RuntimeError(f"TensorRT could not parse the tower: {errors}")
+    config = _require(builder.create_builder_config(), "make a configuration")
+    if precision == "fp32":
+        config.clear_flag(trt.BuilderFlag.TF32)
+    shapes = _require(builder.create_optimization_profile(), "make a profile")
+    for name in (network.get_input(index).name for index in range(network.num_inputs)):
+        shapes.set_shape(name, *ranges[name])
+    _require(config.add_optimization_profile(shapes) >= 0, "accept the profile")
+    timing_cache = _attach_timing_cache(config, timings)
+    plan = _require(builder.build_serialized_network(network, config), "build the engine")
+
+    (folder / "tower.plan").write_bytes(plan)
+    draft = folder / "timings"  # renamed, as another build may be reading the file
+    draft.write_bytes(_require(timing_cache.serialize(), "save its timings"))
+    draft.replace(timings)
+    (onnx_folder / REFERENCE).rename(folder / REFERENCE)
+    shutil.rmtree(onnx_folder)
+    record_checksums(folder)
+
+
+def _attach_timing_cache(config: Any, path: Path) -> Any:
+    if path.exists():
+        cache = config.create_timing_cache(path.read_bytes())
+        if cache is not None and config.set_timing_cache(cache, False):
+            return cache
+        log.warning("TensorRT refused the timings in %s, so it measures them again", path)
+    cache = _require(config.create_timing_cache(b""), "make a timing cache")
+    _require(config.set_timing_cache(cache, False), "use a timing cache")
+    return cache
+
+
+def _require(result: Any, action: str) -> Any:
+    """TensorRT reports most failures by returning False or None."""
+    if result is None or result is False:
+        raise RuntimeError(f"TensorRT could not {action}")
+    return result

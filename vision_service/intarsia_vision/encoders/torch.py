@@ -1,0 +1,50 @@
+"""The tower in eager PyTorch: runs on every device, and is what the others are compared with."""
+
+import os
+
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # read when torch loads; spinning would hold a core
+
+import ml_dtypes
+import torch
+
+from intarsia.devices import DeviceProfile, allowed_cores
+from intarsia.models.base import Family
+from intarsia.settings import Settings
+from intarsia_vision.encoders.base import Embeddings, Encoder, Inputs, batch_size
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+class TorchEncoder(Encoder):
+    name = "torch"
+
+    def __init__(self, family: Family, settings: Settings, profile: DeviceProfile) -> None:
+        from intarsia_vision.towers import build_tower  # brings in Transformers, which TensorRT can spare
+
+        # An integer precision is meant for the decoder's weights.
+        automatic = "bf16" if profile.has_bf16 else "auto"
+        self.precision = profile.float_precision(
+            settings.precision if settings.precision in DTYPES else automatic
+        )
+        self.device, self._profile = profile.label, profile
+        self.max_batch = batch_size(family, settings, profile.is_cpu)
+        torch.set_num_threads(settings.threads or allowed_cores())
+        torch.backends.cudnn.allow_tf32 = False  # or convolutions in fp32 would round to 10 bits
+        dtype = DTYPES[self.precision]
+        self._tower = build_tower(family, dtype, profile.torch_device, profile.plain_tower_attention)
+
+    @torch.inference_mode()
+    def run(self, inputs: Inputs) -> Embeddings:
+        with self._profile.selected():
+            return to_numpy(self._tower(*to_tensors(inputs, self._profile.torch_device)))
+
+
+def to_tensors(inputs: Inputs, device: str) -> tuple[torch.Tensor, ...]:
+    return tuple(torch.tensor(array, device=device).contiguous() for array in inputs.values())
+
+
+def to_numpy(tensor: torch.Tensor) -> Embeddings:
+    tensor = tensor.cpu().contiguous()
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    return tensor.numpy()

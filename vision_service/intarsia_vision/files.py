@@ -1,0 +1,155 @@
+"""The files that a call names: their bytes, their pages, and the keys of their pieces."""
+
+import asyncio
+import hashlib
+import re
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+from PIL import Image
+
+from intarsia.errors import ImageError, IntarsiaError, InvalidRequest, NotFound
+from intarsia.metrics import Metrics
+from intarsia.models.base import Family, ImagePlan, Resize
+from intarsia.queue import JobQueue
+from intarsia.settings import Settings
+from intarsia.store import EmbeddingStore, Page, embedding_key, layout_key
+from intarsia.v1.common_pb2 import DETAIL_HIGH, Detail, ImageSource
+from intarsia_vision.loading import Fetcher, ImageDecoder, redact
+from intarsia_vision.preprocess import hash_pixels
+
+_UPLOAD = "upload:"
+_SHA256 = re.compile("[0-9a-f]{64}")
+
+
+@dataclass(frozen=True)
+class PlannedPage:
+    page: Page
+    plan: ImagePlan
+    keys: list[str]  # of the plan's pieces
+
+
+@dataclass(eq=False)
+class File:
+    number: int  # in its call, counted from 1
+    source: ImageSource
+    data: bytes | None = None
+    content_hash: str = ""  # once it is known, no other content is accepted
+    pages: list[PlannedPage] = field(default_factory=list)
+
+    @property
+    def keys(self) -> list[str]:
+        return [key for page in self.pages for key in page.keys]
+
+    @property
+    def is_upload(self) -> bool:
+        return self.source.url.startswith(_UPLOAD)
+
+    def blame(self, error: IntarsiaError) -> IntarsiaError:
+        is_remote = self.source.url[:8].lower().startswith(("http://", "https://"))
+        where = f" ({redact(self.source.url)})" if is_remote else ""
+        return type(error)(f"image {self.number}{where}: {error.message}", error.param)
+
+    def validate(self) -> None:
+        """Also takes the content's hash from the request, where that gives it."""
+        source = self.source
+        if source.detail not in Detail.values():
+            raise InvalidRequest(f"its detail is {source.detail}, which names no level")
+        if self.data is None and not source.url:
+            raise ImageError("it has neither a URL nor data")
+        if self.data is not None and source.url:
+            raise ImageError("it has both a URL and data; give one")
+        self.content_hash = source.content_hash.lower()
+        if self.content_hash and not _SHA256.fullmatch(self.content_hash):
+            raise ImageError("its content_hash is not a SHA-256 in hex")
+        if self.is_upload:
+            if not _SHA256.fullmatch(named := source.url.removeprefix(_UPLOAD)):
+                raise ImageError("its upload handle does not hold a SHA-256 in hex")
+            self.accept(named)
+
+    def accept(self, content_hash: str) -> None:
+        if self.content_hash not in ("", content_hash):
+            raise ImageError(
+                f"its content has changed: the bytes have the SHA-256 {content_hash}, "
+                f"and the request needs {self.content_hash}"
+            )
+        self.content_hash = content_hash
+
+
+class FileReader:
+    """Serves all calls. `precision` is the encoder's, and goes into every key."""
+
+    def __init__(
+        self, family: Family, settings: Settings, store: EmbeddingStore, queue: JobQueue, metrics: Metrics
+    ) -> None:
+        self._family, self._store, self._queue, self._metrics = family, store, queue, metrics
+        self._model = (family.name, family.checkpoint.fingerprint)
+        self._fetcher, self._decoder = Fetcher(settings), ImageDecoder(settings)
+
+    async def close(self) -> None:
+        await self._fetcher.close()
+
+    async def read(
+        self, file: File, job_id: str, have: Callable[[str], Awaitable[bool]] | None = None
+    ) -> None:
+        """Set the file's hash, and its data unless `have` says of the hash that none is needed."""
+        started = time.perf_counter()
+        if file.is_upload:
+            with suppress(NotFound):
+                file.data = await self._queue.read_upload(job_id, file.source.url)
+            if file.data is None:
+                raise ImageError("its upload is not stored with an unfinished job of this call's job_id")
+        if file.data is None:
+            fetched = await self._fetcher.fetch(file.source.url, have)
+            file.data, content_hash = fetched.data, fetched.content_hash
+        else:  # an upload's handle is checked too, or one job could poison the cache for all
+            content_hash = (await asyncio.to_thread(hashlib.sha256, file.data)).hexdigest()
+        file.accept(content_hash)
+        self._metrics.observe("fetch_seconds", time.perf_counter() - started)
+
+    async def decode(
+        self, file: File, precision: str
+    ) -> AsyncGenerator[tuple[PlannedPage, Image.Image], None]:
+        assert file.data is not None
+        pictures = self._decoder.decode(file.data, file.source, partial(self._needed_size, file.source))
+        async with aclosing(pictures):
+            async for picture in pictures:
+                self._metrics.count("images_decoded")
+                page = Page(
+                    picture.width, picture.height, await asyncio.to_thread(hash_pixels, picture.image)
+                )
+                yield self._plan(page, file.source, precision), picture.image
+
+    async def recall(
+        self, content_hash: str, source: ImageSource, precision: str
+    ) -> tuple[list[PlannedPage], set[str]] | None:
+        """The pages of a file decoded before, and those of its keys that are stored."""
+        if found := await self._store.get_layout(self._layout_key(content_hash, source, precision)):
+            return [self._plan(page, source, precision) for page in found[0]], found[1]
+        return None
+
+    async def remember(self, file: File, precision: str) -> None:
+        key = self._layout_key(file.content_hash, file.source, precision)
+        await self._store.put_layout(key, [page.page for page in file.pages], file.keys)
+
+    async def forget(self, file: File, precision: str) -> None:
+        await self._store.delete(self._layout_key(file.content_hash, file.source, precision))
+
+    def _layout_key(self, content_hash: str, source: ImageSource, precision: str) -> str:
+        options = (source.detail, source.max_pixels, source.pages, source.dpi)
+        return layout_key(content_hash, options, self._decoder.fingerprint, self._model, precision)
+
+    def _plan(self, page: Page, source: ImageSource, precision: str) -> PlannedPage:
+        plan = self._family.plan_image(page.width, page.height, source.detail, source.max_pixels)
+        keys = [embedding_key(page.pixel_hash, piece.steps, self._model, precision) for piece in plan.pieces]
+        return PlannedPage(page, plan, keys)
+
+    def _needed_size(self, source: ImageSource, width: int, height: int) -> tuple[int, int] | None:
+        if source.detail == DETAIL_HIGH:
+            return None  # the reference processing starts from every pixel
+        plan = self._family.plan_image(width, height, source.detail, source.max_pixels)
+        firsts: Sequence[Resize] = [step for p in plan.pieces if isinstance(step := p.steps[0], Resize)]
+        return max(step.width for step in firsts), max(step.height for step in firsts)

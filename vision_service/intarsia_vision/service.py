@@ -1,0 +1,186 @@
+"""The vision service's life: load the encoder, listen, join the fleet, and drain."""
+
+import asyncio
+import contextlib
+import ipaddress
+import logging
+import signal
+import socket
+from typing import Any
+
+import grpc
+import psutil
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_health.v1.health import aio as health_aio
+from grpc_reflection.v1alpha import reflection
+
+from intarsia import connections, rpc
+from intarsia.errors import ConfigError, Unavailable
+from intarsia.fleet import Announcer
+from intarsia.metrics import Metrics
+from intarsia.models import load_family
+from intarsia.models.base import Family
+from intarsia.queue import JobQueue
+from intarsia.settings import Settings
+from intarsia.store import EmbeddingStore
+from intarsia.v1 import vision_pb2, vision_pb2_grpc
+from intarsia_vision.batcher import Batcher
+from intarsia_vision.files import FileReader
+from intarsia_vision.resolution import Pipeline
+from intarsia_vision.servicer import VisionServicer
+from intarsia_vision.tower_thread import TowerThread
+
+log = logging.getLogger(__name__)
+
+_SERVICE = vision_pb2.DESCRIPTOR.services_by_name["Vision"].full_name
+
+
+async def serve(settings: Settings) -> None:
+    """Runs until SIGTERM or SIGINT. Raises Unavailable if the encoder hangs or dies."""
+    credentials = _credentials(settings)
+    async with connections.queue_redis(settings) as redis:
+        await connections.check(redis)  # before minutes of downloading and building
+    family = load_family(settings)
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    tower = TowerThread(family, settings)
+    opening, stopping = asyncio.create_task(tower.open()), asyncio.create_task(stop.wait())
+    try:
+        await asyncio.wait([opening, stopping], return_when=asyncio.FIRST_COMPLETED)
+        if not opening.done():
+            for builder in psutil.Process().children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    builder.kill()
+            return
+        opening.result()
+        await VisionService(family, settings, tower, credentials).run(stopping)
+    finally:
+        opening.cancel()
+        stopping.cancel()
+        tower.close()
+
+
+class VisionService:
+    def __init__(
+        self,
+        family: Family,
+        settings: Settings,
+        tower: TowerThread,
+        credentials: grpc.ServerCredentials | None = None,
+    ) -> None:
+        self._settings, self._tower = settings, tower
+        self._queue_redis, self._cache_redis = (
+            connections.queue_redis(settings),
+            connections.cache_redis(settings),
+        )
+        self._queue, self.metrics = JobQueue(self._queue_redis, settings), Metrics()
+        store = EmbeddingStore(self._cache_redis, settings)
+        self._reader = FileReader(family, settings, store, self._queue, self.metrics)
+        self._batcher = Batcher(family, settings, tower, store, self.metrics, self._queue_redis)
+        pipeline = Pipeline(settings, self._reader, store, self._batcher, self.metrics)
+        self.servicer = VisionServicer(family, pipeline, tower)
+
+        # No message may be much larger than a request's files.
+        message_limit = min(int(settings.max_request_mb * 2**20 * 1.5) + 2**24, rpc.MAX_MESSAGE_BYTES)
+        options = {**dict(rpc.SERVER_OPTIONS), "grpc.max_receive_message_length": message_limit}
+        self._server = grpc.aio.server(options=list(options.items()))
+        self._health = health_aio.HealthServicer()
+        servicer: Any = self.servicer  # the generated base class has no form for a handler that writes
+        vision_pb2_grpc.add_VisionServicer_to_server(servicer, self._server)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        names = (
+            _SERVICE,
+            health_pb2.DESCRIPTOR.services_by_name["Health"].full_name,
+            reflection.SERVICE_NAME,
+        )
+        reflection.enable_server_reflection(names, self._server)
+        self.address = _join(_reachable_host(settings), self._listen(credentials))
+        self._info = {"address": self.address}
+        self._reported: set[str] = set()
+
+    async def run(self, stop: asyncio.Future[Any]) -> None:
+        self._tower.on_fallback = self._report_encoder
+        self._report_encoder()
+        self._batcher.start()
+        await self._health.set(_SERVICE, health_pb2.HealthCheckResponse.SERVING)
+        await self._server.start()
+        broken = self._tower.broken
+        try:
+            async with Announcer(
+                self._queue_redis, "encoder", self._settings.model, self._info, self.metrics
+            ):
+                log.info("the vision service listens on %s", self.address)
+                await asyncio.wait([stop, broken], return_when=asyncio.FIRST_COMPLETED)
+                await self._health.enter_graceful_shutdown()
+        finally:
+            # A call that outlasts the drain ends as UNAVAILABLE, and its worker takes it to another encoder.
+            await self._server.stop(
+                min(1, self._settings.drain_seconds) if broken.done() else self._settings.drain_seconds
+            )
+            await self._batcher.stop()
+            await self.metrics.flush(self._queue_redis)
+            await self._reader.close()
+            await self._queue.close()
+            await self._cache_redis.aclose()
+            await self._queue_redis.aclose()
+        if broken.done():
+            raise Unavailable(f"the encoder has stopped: {broken.result()}")
+
+    def _listen(self, credentials: grpc.ServerCredentials | None) -> int:
+        settings = self._settings
+        address = _join(settings.host, settings.grpc_port)
+        if not settings.grpc_token and not _is_loopback(settings.host):
+            log.warning("gRPC is open on %s with no --grpc-token: whoever reaches it can use it", address)
+        try:
+            if credentials:
+                return self._server.add_secure_port(address, credentials)
+            return self._server.add_insecure_port(address)
+        except RuntimeError:
+            causes = "the port is taken (--grpc-port), or the address is not this machine's (--host)"
+            if credentials:
+                causes += ", or the TLS certificate and key are not a pair in PEM"
+            raise ConfigError(f"cannot listen on {address}: {causes}") from None
+
+    def _report_encoder(self) -> None:
+        encoder, passed_over = self._tower.encoder, self._tower.passed_over
+        self._info.update(encoder=encoder.name, device=encoder.device, precision=encoder.precision)
+        log.info("encoding with %s on %s in %s", encoder.name, encoder.device, encoder.precision)
+        for name in passed_over.keys() - self._reported:
+            log.info("passed over %s: %s", name, passed_over[name])
+            self.metrics.count("encoder_fallbacks", encoder=name, reason=passed_over[name].reason[:120])
+        self._reported.update(passed_over)
+
+
+def _credentials(settings: Settings) -> grpc.ServerCredentials | None:
+    certificate, key = settings.grpc_tls_cert, settings.grpc_tls_key
+    if certificate is None and key is None:
+        return None
+    if certificate is None or key is None:
+        raise ConfigError("TLS needs both --grpc-tls-cert and --grpc-tls-key")
+    try:
+        return grpc.ssl_server_credentials([(key.read_bytes(), certificate.read_bytes())])
+    except OSError as error:
+        raise ConfigError(f"cannot read {error.filename} for TLS: {error.strerror}") from None
+
+
+def _reachable_host(settings: Settings) -> str:
+    if settings.advertise_host or settings.host.strip("[]") not in ("0.0.0.0", "::", ""):
+        return settings.advertise_host or settings.host
+    # An address where there is one: other pods cannot resolve a pod's name.
+    try:
+        return socket.gethostbyname(socket.gethostname())
+    except OSError:
+        log.warning("this machine's name has no address, so only it can find this encoder (--advertise-host)")
+        return "127.0.0.1"
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _join(host: str, port: int) -> str:
+    return f"[{host.strip('[]')}]:{port}" if ":" in host else f"{host}:{port}"

@@ -1,0 +1,147 @@
+"""The Vision RPCs: from messages to files, and from pieces to messages."""
+
+import hmac
+import logging
+from collections.abc import AsyncIterator, Sequence
+from contextlib import aclosing, asynccontextmanager
+from typing import Any, TypeAlias
+
+import grpc
+
+from intarsia import rpc
+from intarsia.errors import IntarsiaError, InvalidRequest, Unavailable, prompt_too_long
+from intarsia.models.base import Family
+from intarsia.spans import Span, find_spans
+from intarsia.tensors import tensor_from_array
+from intarsia.v1 import vision_pb2 as pb
+from intarsia.v1.common_pb2 import PRIORITY_BATCH, ImageSource, Tensor
+from intarsia_vision.backlog import Backlog
+from intarsia_vision.files import File
+from intarsia_vision.resolution import Pipeline, Ready, Resolution
+from intarsia_vision.tower_thread import TowerThread
+
+log = logging.getLogger(__name__)
+
+Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+
+
+class VisionServicer:
+    def __init__(self, family: Family, pipeline: Pipeline, tower: TowerThread) -> None:
+        self._family, self._pipeline, self._tower = family, pipeline, tower
+        self._settings = pipeline.settings
+        # Live, then batch: apart, so that batch work never fills what a live call needs.
+        self.backlogs = [Backlog(int(self._settings.encoder_backlog_mb * 2**20 / 2)) for _ in range(2)]
+        self._open_calls = [0, 0]
+
+    # Replies are written, not yielded: gRPC leaves a cancelled generator for the garbage collector to close.
+    async def Resolve(self, request: pb.ResolveRequest, context: Context) -> None:
+        async with self._resolution(request, context, request.job_id) as resolution:
+            token_ids = list(request.token_ids)
+            spans = find_spans(token_ids, self._family.span_start_id)
+            files = [File(index + 1, _source(request, index, span)) for index, span in enumerate(spans)]
+            await resolution.survey(files)
+            layout = _lay_out(token_ids, spans, files)
+            if 0 < request.max_prompt_tokens < len(layout.token_ids):
+                raise prompt_too_long(len(layout.token_ids), request.max_prompt_tokens)
+            layout.encoder = self._tower.encoder.name
+            await context.write(pb.ResolveReply(layout=layout))
+            async with aclosing(resolution.pieces(request.include_tensors)) as pieces:
+                index = 0
+                async for ready in pieces:
+                    tensor = _tensor(ready, request.include_tensors or not ready.stored)
+                    piece = pb.PieceReady(index=index, cached=ready.cached, tensor=tensor)
+                    await context.write(pb.ResolveReply(piece=piece))
+                    index += 1
+
+    async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedReply:
+        async with self._resolution(request, context) as resolution:
+            files = [File(n, item.source, item.data or None) for n, item in enumerate(request.inputs, 1)]
+            await resolution.survey(files)
+            ready = {piece.key: piece async for piece in resolution.pieces(request.include_tensors)}
+            # In a small cache, this call's later pieces may have pushed out its earlier ones.
+            fresh = {key for key, piece in ready.items() if not piece.cached}
+            lost = fresh - await self._pipeline.store.present(list(fresh))
+        reply, width = pb.EmbedReply(), self._family.decoder.embedding_width
+        for index, file in enumerate(files):
+            for page in file.pages:
+                image = reply.images.add(input=index, content_hash=file.content_hash)
+                for key, piece in zip(page.keys, page.plan.pieces, strict=True):
+                    tensor = _tensor(ready[key], request.include_tensors or key in lost)
+                    image.pieces.add(
+                        key=key, shape=(piece.rows, width), cached=ready[key].cached, tensor=tensor
+                    )
+        return reply
+
+    async def Info(self, request: pb.InfoRequest, context: Context) -> pb.InfoReply:
+        await self._authenticate(context)
+        encoder = self._tower.encoder
+        return pb.InfoReply(
+            model=self._settings.model,
+            encoder=encoder.name,
+            device=encoder.device,
+            precision=encoder.precision,
+            passed_over={name: str(reason) for name, reason in self._tower.passed_over.items()},
+            span_start_id=self._family.span_start_id,
+            embedding_width=self._family.decoder.embedding_width,
+        )
+
+    @asynccontextmanager
+    async def _resolution(
+        self, request: pb.ResolveRequest | pb.EmbedRequest, context: Context, job_id: str = ""
+    ) -> AsyncIterator[Resolution]:
+        """Admit a call, and turn whatever goes wrong in it into a status."""
+        await self._authenticate(context)
+        is_batch = request.priority == PRIORITY_BATCH
+        self._open_calls[is_batch] += 1
+        try:
+            if request.model not in ("", self._settings.model):
+                ours, theirs = self._settings.model, request.model[:200]
+                raise InvalidRequest(f"this vision service runs {ours}, not {theirs}", "model")
+            limit = self._settings.encoder_max_calls
+            if sum(self._open_calls) > limit or (is_batch and self._open_calls[True] > (limit + 1) // 2):
+                raise Unavailable(f"the encoder is at its limit of {limit} calls (--encoder-max-calls)")
+            backlog, precision = self.backlogs[is_batch], self._tower.encoder.precision
+            with Resolution(self._pipeline, backlog, is_batch, precision, job_id) as resolution:
+                yield resolution
+        except IntarsiaError as error:
+            await rpc.abort(context, error)
+        except (grpc.aio.BaseError, grpc.RpcError):
+            raise  # the caller has gone
+        except Exception as error:
+            log.exception("a call failed", extra={"job_id": job_id})
+            await rpc.abort(context, IntarsiaError(f"the vision service failed with {type(error).__name__}"))
+        finally:
+            self._open_calls[is_batch] -= 1
+
+    async def _authenticate(self, context: Context) -> None:
+        if token := self._settings.grpc_token:
+            sent = dict(context.invocation_metadata() or ()).get("authorization", "")
+            if not hmac.compare_digest(str(sent).encode(), f"Bearer {token}".encode()):
+                await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the call lacks the right --grpc-token")
+
+
+def _source(request: pb.ResolveRequest, index: int, span: Span) -> ImageSource:
+    source = request.images[index] if index < len(request.images) else ImageSource()
+    source.url = source.url or span.url
+    return source
+
+
+def _lay_out(token_ids: Sequence[int], spans: Sequence[Span], files: Sequence[File]) -> pb.Layout:
+    layout, copied = pb.Layout(), 0
+    for index, (span, file) in enumerate(zip(spans, files, strict=True)):
+        layout.token_ids.extend(token_ids[copied : span.begin])
+        copied = span.end
+        for page in file.pages:
+            rows, columns = page.plan.grid
+            image = layout.images.add(
+                span=index, content_hash=file.content_hash, grid_rows=rows, grid_columns=columns
+            )
+            for key, piece in zip(page.keys, page.plan.pieces, strict=True):
+                image.pieces.add(key=key, position=len(layout.token_ids) + piece.offset, rows=piece.rows)
+            layout.token_ids.extend(page.plan.token_ids)
+    layout.token_ids.extend(token_ids[copied:])
+    return layout
+
+
+def _tensor(ready: Ready, wanted: bool) -> Tensor | None:
+    return tensor_from_array(ready.embedding) if wanted and ready.embedding is not None else None
