@@ -29,6 +29,7 @@ FILES = {
     "bmp": lambda: save(PICTURE.quantize(8), "BMP"),
     "tiff": lambda: save(PICTURE.convert("L").convert("I;16"), "TIFF"),
     "lzw tiff": lambda: save(PICTURE, "TIFF", compression="tiff_lzw"),
+    "fax tiff": lambda: save(PICTURE.convert("1"), "TIFF", compression="group4"),
     "avif": lambda: save(PICTURE, "AVIF"),
     "heic": lambda: save(PICTURE, "HEIF"),
     "pdf": lambda: colour_pdf([RED, BLUE]),
@@ -52,7 +53,7 @@ def damage(items, alphabet, rng):
 
 
 @pytest.mark.parametrize("kind", FILES)
-async def test_damaged_files(kind):
+async def test_damaged_files(kind, capfd):
     rng, data, outcomes = random.Random(kind), FILES[kind](), Counter()
     decoder = ImageDecoder(Settings(max_image_pixels=1_000_000))
     alphabet = [*range(256), *[0, 1, 127, 128, 255] * 30]
@@ -69,6 +70,7 @@ async def test_damaged_files(kind):
             outcomes["refused"] += 1
     assert outcomes["decoded"] and outcomes["refused"]
     assert decoder.budget.used == 0
+    assert not capfd.readouterr().err
 
 
 def test_damaged_data_urls():

@@ -1,13 +1,14 @@
 """Image files: recognised by their bytes, measured by their headers, then decoded. All of it blocks."""
 
+import ctypes
 import importlib
 import io
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-from PIL import ExifTags, Image, ImageFile, PngImagePlugin
+from PIL import ExifTags, Image, ImageFile, PngImagePlugin, UnidentifiedImageError
 
 from intarsia.errors import ImageError
 from intarsia.settings import Settings
@@ -57,6 +58,9 @@ def configure_pillow(max_pixels: int) -> None:
     PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 16 * 2**20)
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
     warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")  # about damaged metadata
+    # libtiff would write a line to stderr for each damaged row of a fax.
+    with suppress(OSError, AttributeError):
+        ctypes.CDLL(Image.core.__file__).TIFFSetErrorHandler(None)
 
 
 def image_format(data: bytes) -> str | None:
@@ -152,14 +156,14 @@ class Raster:
             count = re.search(r"\d+", str(error))
             what = f"the image has {int(count[0]):,}" if count else "the image has too many"
             raise too_many_pixels(what, self._max_pixels) from None
-        except Image.UnidentifiedImageError:
+        except UnidentifiedImageError:
             raise ImageError(
                 f"the {self._name} file's header is damaged, or of an unsupported kind"
             ) from None
         except MemoryError:
             raise ImageError(f"the {self._name} file needs more memory than there is") from None
         except Exception as error:  # on damaged input, decoders raise nearly every built-in type
-            detail = " ".join(str(error).split())[:120] or type(error).__name__
+            detail = re.sub("[^!-~]+", " ", str(error)).strip()[:120] or type(error).__name__
             raise ImageError(f"the {self._name} file is damaged or cut short: {detail}") from None
 
 
@@ -176,7 +180,7 @@ def _orientation(image: Image.Image) -> int:
         value = image.getexif().get(ExifTags.Base.Orientation)
     except Exception:  # a viewer shows the picture whatever is wrong with its metadata
         return 1
-    return int(value) if value in range(1, 9) else 1
+    return value if isinstance(value, int) and value in _TO_UPRIGHT else 1
 
 
 def _tiff_tile_pixels(image: Image.Image) -> int:
