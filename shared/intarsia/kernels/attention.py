@@ -84,12 +84,13 @@ def store_keys(
     block_ids: Ints,
     pages: Halves,
     block_stride: Int,
+    head_stride: Int,
     positions: Ints,
 ) -> None:
-    """Write keys and values to their pages. `tables` has where each token's sequence begins in `block_ids`."""
+    """Write keys and values. `tables` has where each token's sequence begins in `block_ids`."""
     for token in code.range(spans[part], spans[part + 1]):
         block, slot = block_ids[tables[token] + positions[token] // BLOCK_SIZE], positions[token] % BLOCK_SIZE
-        page = pages + block * block_stride + first * width * (2 * BLOCK_SIZE)
+        page = pages + block * block_stride + first * head_stride
         key = qkv + (token * (heads + 2 * kv_heads) + heads + first) * width
         for at in code.range(0, width, LANES):
             keys, values = (
@@ -116,6 +117,7 @@ def attend(
     block_ids: Ints,
     pages: Halves,
     block_stride: Int,
+    head_stride: Int,
     lengths: Ints,
     scale: Float,
     out: Bytes,
@@ -124,9 +126,7 @@ def attend(
     """Attend to each token's first `lengths` keys, and write the result as records."""
     sharing = heads // kv_heads
     table = block_ids + tables[spans[part]]
-    tile = _Tile(
-        code, width, lambda block: pages + table[block] * block_stride + first * width * (2 * BLOCK_SIZE)
-    )
+    tile = _Tile(code, width, lambda block: pages + table[block] * block_stride + first * head_stride)
     end = spans[part + 1] * sharing
     for begin in code.range(spans[part] * sharing, end, _QUERIES):
         count = (end - begin).at_most(_QUERIES)

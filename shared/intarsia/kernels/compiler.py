@@ -9,11 +9,11 @@ from intarsia.kernels.attention import attend, rotate, store_keys
 from intarsia.kernels.language import F32, I32, Code, Float, Pointer, Words
 from intarsia.kernels.library import OBJECT_FILE, Kernel, parameters
 from intarsia.kernels.products import multiply
-from intarsia.kernels.rows import add_rows, rms_norm
+from intarsia.kernels.rows import add_rows, layer_norm, rms_norm
 from intarsia.kernels.scheduling import emit_scheduler
 from intarsia.kernels.targets import Target
 
-KERNELS: tuple[Kernel, ...] = (multiply, rms_norm, add_rows, rotate, store_keys, attend)
+KERNELS: tuple[Kernel, ...] = (multiply, rms_norm, layer_norm, add_rows, rotate, store_keys, attend)
 
 
 def build(folder: Path, target: Target) -> None:

@@ -30,6 +30,7 @@ def source_digest(*files: Path | str) -> str:
 
 class Library:
     def __init__(self, object_file: Path) -> None:
+        self.name = object_file.parent.name  # changes with the source and the target
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
         machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine()

@@ -46,7 +46,9 @@ class Program:
             self._words.append(0 if isinstance(word, str) else _as_word(word))
         self._table = None
 
-    def multiply(self, inputs: str, rows: str, matrix: Matrix, finish: Finish, out: str) -> None:
+    def multiply(
+        self, inputs: Argument, rows: int | str, matrix: Matrix, finish: Finish, out: Argument
+    ) -> None:
         parts = len(matrix) // 2 if finish is Finish.SWIGLU else len(matrix)
         shape = {"groups": matrix["weights"].shape[1] * 4 // GROUP, "out_width": parts * GROUP}
         self.add(
@@ -67,7 +69,9 @@ class Program:
         if self._table is None:
             self._table = np.array(self._words, np.int64)
             self._targets = np.array([place for places in self._places.values() for place in places], np.intp)
-            self._sources = np.repeat(range(len(self._places)), [len(p) for p in self._places.values()])
+            self._sources = np.array(
+                [i for i, places in enumerate(self._places.values()) for _ in places], np.intp
+            )
         words = np.array([_as_word(values[name]) for name in self._places], np.int64)
         self._table[self._targets] = words[self._sources]
         return self._table

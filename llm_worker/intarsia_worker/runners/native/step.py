@@ -63,6 +63,7 @@ def step_program(
         )
         paged = heads | {name: name for name in ("spans", "tables", "block_ids")}
         paged |= {"pages": pool[0, layer * layer_pages_size(spec) :], "block_stride": pool.shape[1]}
+        paged |= {"head_stride": layer_pages_size(spec) // spec.num_kv_heads}
         program.add(store_keys, spec.num_kv_heads, 1, "num_spans", **paged, positions="positions")
         program.add(
             attend,
