@@ -113,8 +113,9 @@ def resolve_device(settings: Settings) -> DeviceProfile:
     """The profile of the `device` setting. Imports torch only if an accelerator's driver is present."""
     kind, _, index = settings.device.partition(":")
     if kind == "auto":
-        # Naming a back end that Torch does not run is a choice of the CPU.
-        kinds = () if settings.backend in ("native", "openvino") else ACCELERATORS
+        # The accelerators are Torch's, so naming another back end, or its device, rules them out.
+        without_torch = settings.backend in ("native", "openvino") or settings.openvino_device != "CPU"
+        kinds = () if without_torch else ACCELERATORS
         probes = (probe_device(kind) for kind in (*kinds, "cpu"))
         found = next(probe for probe in probes if isinstance(probe, DeviceProfile))
     elif isinstance(probe := probe_device(kind, int(index or 0)), PassedOver):

@@ -1,7 +1,8 @@
-from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 
+from intarsia.artifacts import artifact_path
 from intarsia.devices import check_openvino_device, import_openvino, resolve_device
 from intarsia.errors import ConfigError
 from intarsia.settings import load_settings
@@ -12,10 +13,18 @@ def runner_cache(tmp_path_factory):
     return tmp_path_factory.mktemp("runner-cache")
 
 
-@pytest.fixture(autouse=True)
-def builders_can_import_test_support(monkeypatch):
-    """An artifact's builder unpickles the test's family in another process."""
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+@pytest.fixture
+def exports_in_process(monkeypatch):
+    """The real builder without its subprocess, in which importing torch takes most of the time."""
+
+    def ensure(cache_dir, kind, depends_on, builder, *arguments):
+        folder = artifact_path(cache_dir, kind, depends_on)
+        if not folder.exists():
+            folder.mkdir(parents=True)
+            resolve_name(builder)(folder, *arguments)
+        return folder
+
+    monkeypatch.setattr("intarsia_worker.runners.openvino.sources.ensure_artifact", ensure)
 
 
 @pytest.fixture

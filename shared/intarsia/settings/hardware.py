@@ -14,7 +14,7 @@ class HardwareSettings(BaseModel):
     backend: Literal["auto", "native", "openvino", "torch"] = Field(
         default="auto", description="What runs the decoder."
     )
-    encoder: Literal["auto", "tensorrt", "openvino", "torch"] = Field(
+    encoder: Literal["auto", "native", "tensorrt", "openvino", "torch"] = Field(
         default="auto", description="What runs the vision tower."
     )
     precision: Literal["auto", "fp32", "fp16", "bf16", "int8", "int4"] = Field(
@@ -29,8 +29,7 @@ class HardwareSettings(BaseModel):
         default=None, gt=0, description="Compute threads of one process. Default: the cores allowed."
     )
     kv_precision: Literal["auto", "u8", "f16", "f32"] = Field(
-        default="auto",
-        description="OpenVINO's KV type. auto is u8 with integer weights, else as wide as the weights.",
+        default="auto", description="The type of OpenVINO's KV pool. auto is f32 with fp32 weights, else f16."
     )
     openvino_device: str = Field(
         default="CPU", pattern=r"^(CPU|GPU(\.\d+)?)$", description="Where OpenVINO runs: CPU, GPU or GPU.1."

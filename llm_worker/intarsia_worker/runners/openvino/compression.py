@@ -31,10 +31,7 @@ def weight_node(array: NDArray[Any], weight_format: str) -> Any:
     array = np.require(array, dtype, ("C", "W"))
     element = {"float32": ov.Type.f32, "float16": ov.Type.f16, "bfloat16": ov.Type.bf16}[array.dtype.name]
     node = _constant(array, element, array.shape)
-    if element != ov.Type.f32:
-        node = ops.convert(node, ov.Type.f32)
-        node.get_rt_info()["decompression_0"] = ""  # or it would be widened once, in memory
-    return node
+    return node if element == ov.Type.f32 else ops.convert(node, ov.Type.f32)
 
 
 def _quantised(array: NDArray[Any], element: Any, group: int) -> Any:

@@ -51,8 +51,8 @@ class OpenVinoRunner(Runner):
         spare = None if on_cpu else openvino_spare_bytes(core, settings)
         self.num_blocks = kv_pool_blocks(settings, sum(sizes), self.block_size, spare)
         self.kv_type: str = caches[0].get_element_type().get_type_name()
-        # The GPU scales quantised keys by block, so rejected tokens would leave their mark on accepted ones.
-        self.can_speculate = on_cpu or caches[0].get_element_type().is_real()
+        # Quantised keys share scales across a block, so rejected tokens would leave a mark on accepted ones.
+        self.can_speculate = caches[0].get_element_type().is_real()
         self._pool = []  # a request does not keep the arrays alive
         for port, block, size in zip(caches, blocks, sizes, strict=True):
             element, shape = port.get_element_type(), ov.Shape([self.num_blocks, *block])
@@ -88,7 +88,8 @@ class OpenVinoRunner(Runner):
 
 
 def _options(settings: Settings, precision: str) -> dict[str, Any]:
-    kv_type = {"fp32": "f32", "fp16": "f16", "bf16": "f16"}.get(precision, "u8")
+    # Not u8: its keys share scales across a block, so an answer would depend on how the prompt was chunked.
+    kv_type = "f32" if precision == "fp32" else "f16"
     options: dict[str, Any] = {
         "PERFORMANCE_HINT": "LATENCY",
         "KV_CACHE_PRECISION": kv_type if settings.kv_precision == "auto" else settings.kv_precision,

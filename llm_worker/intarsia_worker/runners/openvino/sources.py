@@ -54,6 +54,12 @@ class ExportedDecoder(DecoderSource):
         except RuntimeError:  # damaged, though its files have the right sizes
             discard_artifact(folder)
             model = self._read(self._folder())
+        for node in model.get_ops():
+            if node.get_type_name() == "Constant" and node.get_element_type() in (ov.Type.f16, ov.Type.bf16):
+                for reader in node.output(0).get_target_inputs():
+                    if reader.get_node().get_type_name() == "Convert":
+                        # Keeps the weight narrow in memory. Set from Python, the mark is not saved in IR.
+                        reader.get_node().get_rt_info()["decompression_0"] = ""
         ov._offline_transformations.paged_attention_transformation(model)
         return model
 

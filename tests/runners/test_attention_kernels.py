@@ -1,0 +1,56 @@
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+
+from intarsia_worker.runners.torch import portable_attention
+from tests.support.triton_checks import LAYOUTS, attention_error
+
+needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="Triton is only built for Linux")
+
+
+def run_check(name, **environment):
+    process = subprocess.run(
+        [sys.executable, "-m", "tests.support.triton_checks", name],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+    )
+    assert process.returncode == 0, process.stderr
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("gather_slots", [40, 16384])
+def test_portable_attention_matches_dense_attention(layout, gather_slots, monkeypatch):
+    monkeypatch.setattr(portable_attention, "GATHER_SLOTS", gather_slots)
+    assert attention_error(portable_attention.PortableAttention, layout, torch.float32, "cpu")[0] < 1e-5
+
+
+@needs_triton
+@pytest.mark.slow
+def test_triton_kernels_match_dense_attention_in_the_interpreter():
+    run_check("interpret", TRITON_INTERPRET="1")
+
+
+@needs_triton
+@pytest.mark.slow
+def test_triton_kernels_compile_for_ampere_and_hopper(tmp_path):
+    run_check("compile", TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
+
+
+@needs_triton
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float16, 4e-3), (torch.bfloat16, 3e-2)]
+)
+def test_triton_kernels_match_dense_attention_on_cuda(layout, dtype, tolerance, needs_device):
+    needs_device(device="cuda")
+    from intarsia_worker.runners.torch.triton_attention import TritonAttention
+
+    assert attention_error(TritonAttention, layout, dtype, "cuda")[0] < tolerance
