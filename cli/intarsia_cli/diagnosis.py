@@ -2,27 +2,17 @@
 
 import asyncio
 import platform
-from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 
 from intarsia.connections import address_of, check, connect
-from intarsia.devices import (
-    ACCELERATORS,
-    PassedOver,
-    allowed_cores,
-    check_openvino_device,
-    cpu_flags,
-    import_openvino,
-    probe_device,
-    resolve_device,
-)
+from intarsia.devices import PassedOver, allowed_cores, cpu_flags, probe_device
 from intarsia.errors import ConfigError
 from intarsia.settings import Settings
 from intarsia_cli.local.redis_binary import find_redis
 from intarsia_cli.tables import size_text, table
 from intarsia_vision.encoders import survey_encoders
-from intarsia_worker.runners.choice import BACKENDS, objection
+from intarsia_worker.runners.choice import survey
 
 _PACKAGES = ("intarsia", "torch", "transformers", "openvino", "numba", "triton", "tensorrt")
 _NOTABLE_CPU_FLAGS = {
@@ -74,44 +64,35 @@ class Diagnosis:
 
 def diagnose(settings: Settings) -> Diagnosis:
     """Raises ConfigError or Unavailable if something that the settings name cannot work."""
-    profile = resolve_device(settings)
-    if settings.openvino_device != "CPU":
-        check_openvino_device(import_openvino().Core(), settings)
-    probes = {kind: probe_device(kind) for kind in (*ACCELERATORS, "cpu")}
-    devices = {kind: probe if isinstance(probe, PassedOver) else None for kind, probe in probes.items()}
-    backends = {name: objection(name, profile, settings) for name in BACKENDS}
+    found = survey(settings)
     return Diagnosis(
         platform=platform.platform(),
-        cpu=probes["cpu"].name,
+        cpu=probe_device("cpu").name,
         cores=allowed_cores(),
         cpu_features=sorted(cpu_flags() & _NOTABLE_CPU_FLAGS),
-        device_name=profile.name,
-        device_memory_bytes=profile.total_bytes,
-        device=Selection(profile.label, _others("--device", profile.kind, devices)),
-        backend=_select("--backend", settings.backend, backends),
-        encoder=_select("--encoder", settings.encoder, survey_encoders(settings)),
+        device_name=found.device.name,
+        device_memory_bytes=found.device.total_bytes,
+        device=Selection(found.device.label, found.other_devices),
+        backend=Selection(found.backend, found.other_backends),
+        encoder=_select_encoder(settings),
         redis=_describe_redis(settings),
         cache_dir=str(settings.cache_dir),
         versions={"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}},
     )
 
 
-def _select(flag: str, wanted: str, obstacles: Mapping[str, PassedOver | None]) -> Selection:
-    """`obstacles` are in the order that `auto` tries."""
-    if wanted != "auto" and obstacles[wanted]:
-        raise ConfigError(f"{flag} {wanted}: {obstacles[wanted]}")
-    usable = [name for name, obstacle in obstacles.items() if not obstacle and wanted in ("auto", name)]
-    if not usable:
-        raise ConfigError(f"no {flag} can run. " + ". ".join(f"{n}: {why}" for n, why in obstacles.items()))
-    return Selection(usable[0], _others(flag, usable[0], obstacles))
-
-
-def _others(flag: str, chosen: str, obstacles: Mapping[str, PassedOver | None]) -> list[PassedOver]:
-    return [
-        obstacle or PassedOver(name, f"it can run, but {chosen} is preferred", f"use {flag} {name}")
+def _select_encoder(settings: Settings) -> Selection:
+    obstacles = survey_encoders(settings)
+    candidates = [name for name in obstacles if settings.encoder in ("auto", name)]
+    chosen = next((name for name in candidates if not obstacles[name]), None)
+    if chosen is None:
+        raise ConfigError(". ".join(f"--encoder {name}: {obstacles[name]}" for name in candidates))
+    others = [
+        obstacle or PassedOver(name, f"{chosen} was chosen", f"use --encoder {name}")
         for name, obstacle in obstacles.items()
         if name != chosen
     ]
+    return Selection(chosen, others)
 
 
 def _describe_redis(settings: Settings) -> str:

@@ -82,7 +82,8 @@ async def _print_answer(submission: Submission, settings: Settings, has_images: 
         finally:
             if result.status == "unfinished":
                 with suppress(IntarsiaError, TimeoutError):
-                    await asyncio.wait_for(queue.cancel(result.id), CANCEL_SECONDS)
+                    async with asyncio.timeout(CANCEL_SECONDS):
+                        await queue.cancel(result.id)
             await queue.close()
     if result.error:
         raise result.error
