@@ -18,7 +18,7 @@ def export_openvino(folder: Path, family: Family, weights: str) -> None:
     """Writes tower.xml, whose weights are "fp32", "fp16" or "int8"."""
     openvino = import_openvino()
     tower = build_tower(family)
-    _save_reference(folder, family, tower, "cpu")
+    save_reference(folder, family, tower, "cpu")
     example = _example(family, "cpu")
     shapes = [
         openvino.PartialShape([-1 if axis in axes else size for axis, size in enumerate(tensor.shape)])
@@ -40,7 +40,7 @@ def export_openvino(folder: Path, family: Family, weights: str) -> None:
 @torch.no_grad()
 def export_onnx(folder: Path, family: Family, precision: str, device: str) -> None:
     """Writes tower.onnx. Past 2 GB, the exporter puts the weights in files beside it."""
-    _save_reference(folder, family, build_tower(family, device=device), device)
+    save_reference(folder, family, build_tower(family, device=device), device)
     example = _example(family, device)
     torch.onnx.export(
         build_tower(family, DTYPES[precision], device),
@@ -60,7 +60,7 @@ def _example(family: Family, device: str) -> dict[str, torch.Tensor]:
     return dict(zip(inputs, to_tensors(inputs, device), strict=True))
 
 
-def _save_reference(folder: Path, family: Family, tower: torch.nn.Module, device: str) -> None:
+def save_reference(folder: Path, family: Family, tower: torch.nn.Module, device: str) -> None:
     # Not the traced size, where there is another: the self-check then notices a shape frozen into the graph.
     pixels = sample_pixels(*family.sample_piece_sizes()[-1], seed=1)
     torch.backends.cudnn.allow_tf32 = False

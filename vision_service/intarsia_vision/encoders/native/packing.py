@@ -89,14 +89,14 @@ def layout(spec: TowerSpec) -> Layout:
 
 def build(folder: Path, family: Family) -> None:
     from intarsia_vision.encoders.checks import record_checksums
-    from intarsia_vision.encoders.export import _save_reference
+    from intarsia_vision.encoders.export import save_reference
     from intarsia_vision.towers import build_tower
 
     spec, tower = tower_spec(family), build_tower(family)
     weights = {name: tensor.numpy() for name, tensor in tower.state_dict().items()}
     with create_arrays(folder / WEIGHTS_FILE, layout(spec)) as arrays:
         _pack(spec, weights, arrays)
-    _save_reference(folder, family, tower.requires_grad_(False), "cpu")
+    save_reference(folder, family, tower.requires_grad_(False), "cpu")
     record_checksums(folder)
 
 
