@@ -132,7 +132,7 @@ class Batcher:
             self._has_work.clear()
 
     async def _dispatch(self) -> None:
-        while True:
+        while not _is_cancelled():
             await self._has_work.wait()
             await self._run_next_batch()
 
@@ -156,13 +156,13 @@ class Batcher:
         )
 
     async def _renew(self, flights: Sequence[Flight]) -> None:
-        while True:
+        while not _is_cancelled():
             await asyncio.sleep(self._lease_seconds / 4)
             await self._claim(flights)
 
     async def _watch(self, flight: Flight, claim: Claim) -> None:
         """Wait for another encoder's result. If its lease ends without one, the piece queues again."""
-        while claim is Claim.TAKEN and flight.waiters:
+        while claim is Claim.TAKEN and flight.waiters and not _is_cancelled():
             await asyncio.sleep(_POLL_SECONDS)
             claim = await self._store.peek(flight.key, self._holder)
         if claim is Claim.STORED:
@@ -234,3 +234,9 @@ class Batcher:
             # Calls would wait for this task's pieces for ever, so the service must not pass for healthy.
             log.error("the batcher failed", exc_info=error)
             self._tower.mark_broken(f"the batcher failed with {error!r}")
+
+
+def _is_cancelled() -> bool:
+    """On Python 3.11, redis-py can swallow a cancellation that arrives while it sends."""
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 0

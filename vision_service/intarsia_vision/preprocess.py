@@ -1,6 +1,7 @@
 """From a decoded picture to the pixels of its pieces. These functions block, so they run off the loop."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -32,11 +33,15 @@ def cut_pieces(image: Image.Image, pieces: Sequence[PiecePlan]) -> list[Pixels]:
     return cut
 
 
-def piece_bytes(piece: PiecePlan) -> int:
+def piece_size(piece: PiecePlan) -> tuple[int, int]:
     last = piece.steps[-1]
     if isinstance(last, Resize):
-        return last.width * last.height * 3
-    return (last.right - last.left) * (last.bottom - last.top) * 3
+        return last.width, last.height
+    return last.right - last.left, last.bottom - last.top
+
+
+def piece_bytes(piece: PiecePlan) -> int:
+    return 3 * math.prod(piece_size(piece))
 
 
 def _apply(step: Resize | Crop, image: Image.Image) -> Image.Image:

@@ -18,6 +18,7 @@ import psutil
 from intarsia.devices import PassedOver
 from intarsia.errors import IntarsiaError, Unavailable
 from intarsia.models.base import Family
+from intarsia.optimum_ir import holds_optimum_ir
 from intarsia.settings import Settings
 from intarsia_vision.encoders import describe, open_encoder, open_named
 from intarsia_vision.encoders.base import Embeddings, Encoder, Inputs, sample_pixels, stack_inputs
@@ -58,7 +59,8 @@ class TowerThread:
             if not self.broken.done():
                 encoder = self.encoder
                 try:
-                    return await asyncio.wait_for(self._call(lambda: self._encode(inputs, count)), seconds)
+                    async with asyncio.timeout(seconds):
+                        return await self._call(lambda: self._encode(inputs, count))
                 except TimeoutError:
                     self.mark_broken(f"a tower pass took over {seconds:g} s (--encoder-timeout-seconds)")
                 except Unavailable as error:
@@ -102,16 +104,17 @@ class TowerThread:
             log.debug("a tower pass failed", exc_info=True)
             cause = describe(error)
         name = self.encoder.name
+        can_fall_back = (
+            self._settings.encoder == "auto" and name != "torch" and not holds_optimum_ir(self._family)
+        )
         try:
-            if self._settings.encoder != "auto" or name == "torch":
-                self._checked_pass(self._sample(), 1)
-                blame_input = True
-            else:
+            if can_fall_back:
                 self._fall_back(cause)
-                blame_input = False
+            else:
+                self._checked_pass(self._sample(), 1)  # tells a bad input from a broken device
         except Exception as error:
             raise Unavailable(f"{name} failed ({cause}), and then: {describe(error)}") from None
-        if blame_input:
+        if not can_fall_back:
             raise IntarsiaError(f"the {name} encoder failed on it: {cause}")
         return self._encode(inputs, count)
 

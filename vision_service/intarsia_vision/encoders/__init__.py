@@ -7,14 +7,20 @@ from pkgutil import resolve_name
 from intarsia.devices import DeviceProfile, PassedOver, first_line, resolve_device
 from intarsia.errors import ConfigError
 from intarsia.models.base import Family
+from intarsia.optimum_ir import holds_optimum_ir
 from intarsia.settings import Settings
-from intarsia_vision.encoders.base import Encoder
+from intarsia_vision.encoders.base import Encoder, Unsupported
 from intarsia_vision.encoders.checks import self_check
 
 log = logging.getLogger(__name__)
 
 # In the order that `auto` tries them.
-_ENCODERS = {"tensorrt": "TensorRTEncoder", "openvino": "OpenVINOEncoder", "torch": "TorchEncoder"}
+_ENCODERS = {
+    "tensorrt": "TensorRTEncoder",
+    "native": "NativeEncoder",
+    "openvino": "OpenVINOEncoder",
+    "torch": "TorchEncoder",
+}
 
 
 def survey_encoders(settings: Settings) -> dict[str, PassedOver | None]:
@@ -29,14 +35,16 @@ def open_encoder(family: Family, settings: Settings) -> tuple[Encoder, dict[str,
     for name, obstacle in survey_encoders(settings).items():
         if settings.encoder not in ("auto", name):
             continue
+        if holds_optimum_ir(family):
+            obstacle = None if name == "openvino" else PassedOver(name, "the model is OpenVINO IR")
         if obstacle is None:
             try:
                 return open_named(name, family, settings), passed_over
             except Exception as error:
                 log.debug("the %s encoder failed", name, exc_info=True)
                 obstacle = PassedOver(name, describe(error))
-            if settings.encoder == "auto":
-                log.warning("the %s encoder cannot run: %s", name, obstacle)
+                if settings.encoder == "auto" and not isinstance(error, Unsupported):
+                    log.warning("the %s encoder cannot run: %s", name, obstacle)
         passed_over[name] = obstacle
     if settings.encoder != "auto":
         raise ConfigError(f"--encoder {settings.encoder}: {passed_over[settings.encoder]}")
@@ -65,6 +73,11 @@ def _obstacle(name: str, settings: Settings, profile: DeviceProfile) -> PassedOv
             )
         if missing := [package for package in ("tensorrt", "onnx") if not find_spec(package)]:
             return PassedOver(name, f"{missing[0]} is not installed", "pip install 'intarsia[tensorrt]'")
+    elif name == "native":
+        if settings.precision not in ("auto", "int8", "int4"):
+            return PassedOver(name, f"it computes in int8, and the precision is {settings.precision}")
+        if settings.encoder != name and not (profile.is_cpu and settings.openvino_device == "CPU"):
+            return PassedOver(name, "it would run on the CPU, and there is an accelerator")
     elif not find_spec(name):
         return PassedOver(name, f"{name} is not installed", f"pip install {name}")
     would_idle_device = not profile.is_cpu and settings.openvino_device == "CPU"

@@ -9,12 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from intarsia.devices import DeviceProfile
+from intarsia.errors import ConfigError
 from intarsia.models.base import Family
 from intarsia.settings import Settings
 
 Inputs = Mapping[str, NDArray[Any]]
 Pixels = NDArray[np.uint8]  # [height, width, 3]
 Embeddings = NDArray[Any]  # float32, float16 or bfloat16
+
+
+class Unsupported(ConfigError):
+    """A back end has no tower for this model, which under `auto` is no fault."""
 
 
 class Encoder(ABC):

@@ -1,8 +1,6 @@
 """The tower as OpenVINO IR, on a CPU or an Intel GPU. Once it is exported, nothing here needs torch."""
 
-from pathlib import Path
-from typing import Any
-
+from intarsia import optimum_ir
 from intarsia.devices import DeviceProfile, allowed_cores, check_openvino_device, cpu_flags, import_openvino
 from intarsia.models.base import Family
 from intarsia.settings import Settings
@@ -21,28 +19,38 @@ class OpenVINOEncoder(Encoder):
         core = openvino.Core()
         target = check_openvino_device(core, settings)
         self.device = target.lower()
-        automatic = "int8" if self.on_cpu else "fp16"
-        # Four bits are too few for a tower.
-        self.precision = {"auto": automatic, "int4": "int8"}.get(settings.precision, settings.precision)
         self.max_batch = batch_size(family, settings, self.on_cpu)
-        options = self._options(settings)
-        self.environment = (openvino.__version__, sorted(cpu_flags()), options)
-
-        def load(folder: Path) -> Any:
-            return core.compile_model(core.read_model(folder / "tower.xml"), target, options)
-
-        weights = _WEIGHTS[self.precision]
-        depends_on = {
-            "model": family.checkpoint.fingerprint,
-            "weights": weights,
-            "openvino": openvino.__version__,
-            "export": _EXPORT_VERSION,
-        }
-        builder = "intarsia_vision.encoders.export:export_openvino"
-        self.artifact, compiled = load_artifact(
-            load, settings.cache_dir, "tower-openvino", depends_on, builder, family, weights
-        )
+        if optimum_ir.holds_optimum_ir(family):
+            model = optimum_ir.read_tower(core, family)
+            weights = optimum_ir.weight_precision(model)
+            optimum_ir.warn_of_unused_precision(settings, weights, "vision tower")
+            self.precision = weights
+            compiled = core.compile_model(model, target, self._options(settings))
+        else:
+            automatic = "int8" if self.on_cpu else "fp16"
+            # Four bits are too few for a tower.
+            self.precision = {"auto": automatic, "int4": "int8"}.get(settings.precision, settings.precision)
+            options, weights = self._options(settings), _WEIGHTS[self.precision]
+            self.environment = (openvino.__version__, sorted(cpu_flags()), options)
+            depends_on = {
+                "model": family.checkpoint.fingerprint,
+                "weights": weights,
+                "openvino": openvino.__version__,
+                "export": _EXPORT_VERSION,
+            }
+            self.artifact, compiled = load_artifact(
+                lambda folder: core.compile_model(core.read_model(folder / "tower.xml"), target, options),
+                settings.cache_dir,
+                "tower-openvino",
+                depends_on,
+                "intarsia_vision.encoders.export:export_openvino",
+                family,
+                weights,
+            )
         self._request = compiled.create_infer_request()
+
+    def close(self) -> None:
+        del self._request
 
     def run(self, inputs: Inputs) -> Embeddings:
         embeddings: Embeddings = self._request.infer(dict(inputs), share_outputs=False)[0]

@@ -6,13 +6,14 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorrt as trt
 import torch
 
 from intarsia.artifacts import artifact_path
 from intarsia.devices import DeviceProfile
 from intarsia.errors import ConfigError
-from intarsia.models.base import Family, Resize
+from intarsia.models.base import Family
 from intarsia.settings import Settings
 from intarsia.v1.common_pb2 import DETAIL_HIGH
 from intarsia_vision.encoders.base import (
@@ -21,10 +22,10 @@ from intarsia_vision.encoders.base import (
     Inputs,
     batch_size,
     is_batched,
-    sample_pixels,
 )
 from intarsia_vision.encoders.checks import REFERENCE, load_artifact, record_checksums
 from intarsia_vision.encoders.torch import DTYPES, to_numpy, to_tensors
+from intarsia_vision.preprocess import piece_size
 
 log = logging.getLogger(__name__)
 
@@ -105,25 +106,24 @@ class TensorRTEncoder(Encoder):
 def shape_ranges(family: Family, max_batch: int) -> Ranges:
     """The optimisation profile: any batch of tiles, or every size that the family's plans can give."""
 
-    def shapes(size: tuple[int, int]) -> dict[str, Shape]:
-        return {name: array.shape for name, array in family.tower_inputs(sample_pixels(*size)).items()}
+    def shapes(width: int, height: int, max_pixels: int = 0) -> dict[str, Shape]:
+        size = piece_size(family.plan_image(width, height, DETAIL_HIGH, max_pixels).pieces[0])
+        inputs = family.tower_inputs(np.zeros((size[1], size[0], 3), np.uint8))
+        return {name: array.shape for name, array in inputs.items()}
 
-    def planned(width: int, height: int) -> tuple[int, int]:
-        resize = family.plan_image(width, height, DETAIL_HIGH, 0).pieces[0].steps[-1]
-        assert isinstance(resize, Resize)
-        return resize.width, resize.height
-
+    least = shapes(1, 1, max_pixels=1)
     if is_batched(family):
-        one = shapes(family.sample_piece_sizes()[0])
-        return {
-            name: (shape, (max_batch, *shape[1:]), (max_batch, *shape[1:])) for name, shape in one.items()
-        }
-    # Just past a square's area, since another aspect ratio can round to a little more.
-    width, height = planned(16384, 16384)
-    unit = min(planned(1, 1))
-    least = shapes(family.smallest_piece_size())
-    usual, greatest = shapes(planned(1024, 768)), shapes((width + 2 * unit, height + 2 * unit))
-    return {name: (least[name], usual[name], greatest[name]) for name in least}
+        return {name: (one, (max_batch, *one[1:]), (max_batch, *one[1:])) for name, one in least.items()}
+    # A square has the most patches and a thin strip the most windows, give or take their rounding.
+    usual, extremes = shapes(1024, 768), [shapes(16384, 16384), shapes(1 << 20, 1)]
+    ranges = {}
+    for name, unit in least.items():
+        greatest = list(unit)
+        for axis in family.tower_axes[name]:
+            units = max(extreme[name][axis] for extreme in extremes) // unit[axis]
+            greatest[axis] = (units + units // 8) * unit[axis]
+        ranges[name] = (unit, usual[name], tuple(greatest))
+    return ranges
 
 
 def build_plan(
