@@ -43,8 +43,7 @@ async def serve(settings: Settings) -> None:
             gateway = Gateway(redis, settings)
             host, port = listener.getsockname()[:2]
             address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-            if not settings.api_key and not ipaddress.ip_address(host).is_loopback:
-                log.warning("%s is open to other machines and has no API key; set --api-key", address)
+            warn_if_open(host, settings)
             announcer = Announcer(redis, "gateway", "", {"address": address}, gateway.metrics)
             async with announcer, asyncio.TaskGroup() as tasks:
                 watcher = tasks.create_task(gateway.catalog.watch())
@@ -53,6 +52,11 @@ async def serve(settings: Settings) -> None:
                 await _serve_http(gateway, listener, batches)
                 watcher.cancel()
             await gateway.queue.close()
+
+
+def warn_if_open(bound_host: str, settings: Settings) -> None:
+    if not settings.api_key and not ipaddress.ip_address(bound_host).is_loopback:
+        log.warning("the HTTP port is open to other machines on %s and has no key; set --api-key", bound_host)
 
 
 async def _serve_http(gateway: Gateway, listener: socket.socket, batches: asyncio.Task[None]) -> None:

@@ -1,0 +1,30 @@
+import pytest
+
+from tests.gateway.calls import http_client, openai_client
+from tests.support.stack import Stack
+
+
+@pytest.fixture
+def http(tiny_stack):
+    with http_client(tiny_stack.gateways[0]) as client:
+        yield client
+
+
+@pytest.fixture
+def client(tiny_stack):
+    with openai_client(tiny_stack.gateways[0]) as client:
+        yield client
+
+
+@pytest.fixture
+def lone_gateway():
+    """Starts a gateway and its Redis, with no worker and no encoder, and returns the stack."""
+    stacks = []
+
+    def start(**settings):
+        stacks.append(Stack("absent", workers=0, encoders=0, gateways=1, **settings).__enter__())
+        return stacks[-1]
+
+    yield start
+    for stack in stacks:
+        stack.__exit__(None, None, None)

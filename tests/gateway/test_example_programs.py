@@ -1,0 +1,45 @@
+"""The programs under examples/, run as a user would."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.gateway.calls import answer, chat, image_part, picture
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def photo(tmp_path):
+    picture(40).save(tmp_path / "photo.jpg")
+    return tmp_path / "photo.jpg"
+
+
+def run(name, *arguments, **variables):
+    command = [sys.executable, EXAMPLES / name, *arguments]
+    environment = os.environ | {"no_proxy": "127.0.0.1", "PYTHONUTF8": "1"} | variables
+    done = subprocess.run(command, env=environment, capture_output=True, timeout=300)
+    assert done.returncode == 0, done.stderr.decode()
+    return done.stdout.decode()
+
+
+def test_the_openai_example_prints_a_caption_and_fields(tiny_stack, photo):
+    output = run("openai_client.py", photo, OPENAI_BASE_URL=f"{tiny_stack.base_url}/v1")
+    caption, fields, _ = output.rsplit("\n", 2)
+    assert caption and set(json.loads(fields)) == {"subject", "setting"}
+
+
+def test_the_grpc_example_finds_its_second_embedding_cached(tiny_stack, photo):
+    _, second = run("grpc_embed.py", photo, tiny_stack.encoders[0].address).splitlines()
+    assert second.startswith("[16, 256]") and second.endswith("cached: True")
+
+
+def test_the_queue_example_prints_what_http_answers(tiny_stack, http, photo):
+    expected = answer(http, chat(image_part(photo.read_bytes()), "Describe this image.", max_tokens=40))
+    assert (
+        run("queue_generate.py", photo, INTARSIA_REDIS_URL=tiny_stack.queue.url) == f"{photo}: {expected}\n"
+    )

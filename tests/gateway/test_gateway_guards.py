@@ -1,0 +1,125 @@
+"""A gateway with no worker: keys, origins, limits and logs."""
+
+import gzip
+import socket
+
+import openai
+import pytest
+
+from intarsia.errors import ConfigError
+from intarsia.settings import load_settings
+from intarsia_gateway import service
+from tests.gateway.calls import CHAT, chat, error_of, http_client, openai_client, read_until, send_raw
+from tests.support.redis_server import wait_until
+from tests.support.stack import Stack
+
+KEY = "first-secret"
+ORIGIN = "https://app.example"
+
+
+@pytest.fixture(scope="module")
+def guarded():
+    settings = {"api_key": (KEY, "second-secret"), "cors_origin": ORIGIN, "log_level": "debug"}
+    with Stack("absent", 0, 0, 1, max_body_mb=1, max_buffered_mb=1, **settings) as stack:
+        yield stack.gateways[0]
+
+
+@pytest.fixture
+def keyed(guarded):
+    with http_client(guarded, headers={"Authorization": f"Bearer {KEY}"}) as client:
+        yield client
+
+
+def test_every_api_route_needs_a_key_and_probes_need_none(guarded):
+    from intarsia_gateway.app import ROUTES
+
+    with http_client(guarded) as anonymous:
+        for route in ROUTES:
+            response = anonymous.request(min(route.methods), route.path_format.format(id="x", name="app.js"))
+            assert (response.status_code == 401) == route.path.startswith("/v1/"), route
+        for header in (b"Bearer", b"Bearer first-secre", b"Basic first-secret", b"Bearer \xe9"):
+            response = anonymous.get("/v1/models", headers={"Authorization": header})
+            assert error_of(response, 401)["code"] == "invalid_api_key"
+    for key in (KEY, "second-secret"):
+        assert openai_client(guarded, key).models.list().data == []
+    with pytest.raises(openai.AuthenticationError):
+        openai_client(guarded, "wrong").models.list()
+
+
+def test_no_worker_is_a_503_and_not_ready(keyed):
+    for streamed in (False, True):
+        response = keyed.post(CHAT, json=chat(stream=streamed))
+        assert "no worker" in error_of(response, 503)["message"] and "retry-after" in response.headers
+    assert keyed.get("/healthz").status_code == 200
+    ready = keyed.get("/readyz")
+    assert (ready.status_code, ready.json()["missing"]) == (503, ["encoder", "worker"])
+
+
+def test_wrong_paths_and_methods_get_openai_errors(keyed):
+    assert "/v1" in error_of(keyed.post("/chat/completions", json=chat()), 404)["message"]
+    error_of(keyed.get("/playground/missing.js"), 404)
+    assert "POST" in error_of(keyed.get(CHAT), 405)["message"]
+    assert error_of(keyed.post(CHAT, json=chat(tools=[{}])), 400)["param"] == "tools"
+
+
+def test_only_a_named_origin_may_call_from_a_browser(keyed, http):
+    def call(client, origin):
+        return client.post(CHAT, json={}, headers={"Origin": origin, "Sec-Fetch-Site": "cross-site"})
+
+    assert call(keyed, ORIGIN).status_code == 400
+    assert call(keyed, ORIGIN).headers["access-control-allow-origin"] == ORIGIN
+    preflight = {"Origin": ORIGIN, "Access-Control-Request-Method": "POST"}
+    assert keyed.options(CHAT, headers=preflight).status_code == 200
+    for refused in (call(keyed, "https://other.example"), call(http, ORIGIN)):
+        error_of(refused, 403)
+        assert "access-control-allow-origin" not in refused.headers
+
+
+def test_a_body_past_the_limit_is_refused_whether_or_not_it_declares_its_size(keyed):
+    for content in (b" " * (2**20 + 1), (b" " * 2**16 for _ in range(17))):
+        assert "1048576" in error_of(keyed.post(CHAT, content=content), 413)["message"]
+    error_of(keyed.post(CHAT, content=gzip.compress(b"{}"), headers={"Content-Encoding": "gzip"}), 415)
+
+
+def test_large_bodies_share_a_budget_and_small_ones_always_pass(guarded, keyed):
+    large = b"{}" + b" " * 600_000
+    head = f"POST {CHAT} HTTP/1.1\r\nAuthorization: Bearer {KEY}\r\nContent-Length: 1000000\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", guarded.port)) as slow:
+        slow.sendall(head.encode() + large)
+        wait_until(lambda: keyed.post(CHAT, content=large).status_code == 429)
+        assert keyed.post(CHAT, content=large).headers["retry-after"] == "1"
+        error_of(keyed.post(CHAT, content=b"{}"), 400)
+    wait_until(lambda: keyed.post(CHAT, content=large).status_code == 400)
+
+
+def test_keys_ids_and_query_strings_stay_out_of_logs_and_metrics(guarded, keyed):
+    keyed.get("/v1/batches/hidden-id?token=hidden-token")
+    with send_raw(
+        guarded, path="/v1/models?token=hidden-token", headers=["Authorization: Bearer hidden"]
+    ) as raw:
+        read_until(raw, b"401")
+    wait_until(lambda: "GET /v1/batches/{id} 404" in guarded.log())
+    for text in (guarded.log(), keyed.get("/metrics").text):
+        assert "hidden" not in text and "secret" not in text and "Traceback" not in text
+
+
+@pytest.mark.parametrize(
+    ("host", "key", "warns"),
+    [
+        ("0.0.0.0", (), True),
+        ("192.0.2.1", (), True),
+        ("0.0.0.0", "k", False),
+        ("127.0.0.1", (), False),
+        ("::1", (), False),
+    ],
+)
+def test_an_open_port_with_no_key_is_warned_of(caplog, host, key, warns):
+    service.warn_if_open(host, load_settings(api_key=key))
+    assert ("--api-key" in caplog.text) == warns
+
+
+async def test_a_port_in_use_is_one_line(guarded):
+    with pytest.raises(
+        ConfigError, match=f"cannot listen on 127.0.0.1:{guarded.port}: Address already in use"
+    ):
+        await service.serve(guarded.settings)
