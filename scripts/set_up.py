@@ -85,6 +85,10 @@ def main(extras: str, stamp: str) -> None:
             sys.exit("intarsia: the installation failed; its messages are above")
         if nvidia and not install(".[tensorrt]"):
             print("TensorRT did not install, so the vision tower will run on Torch")
+        # Where PYTHONDONTWRITEBYTECODE is set, as in many containers, every start would compile them again.
+        succeeds(
+            PYTHON, "-m", "compileall", "-q", *(path.parent for path in ROOT.glob("*/intarsia*/__init__.py"))
+        )
         UNFINISHED.unlink(missing_ok=True)
         for name in {"base", extras}:
             (VENV / f"installed-{name}").write_text(stamp)
