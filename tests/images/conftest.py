@@ -34,3 +34,12 @@ async def make_fetcher(origin):
 @pytest.fixture
 def fetcher(make_fetcher):
     return make_fetcher()
+
+
+@pytest.fixture(scope="session")
+def chat(tiny_stack):
+    from tests.images.chat import Chat
+
+    asker = Chat(tiny_stack)
+    with asker.client:
+        yield asker
