@@ -30,7 +30,7 @@ from intarsia_vision.loading import ImageDecoder
 
 PHOTO_SIZES = {"12-megapixel JPEG": (4032, 3024), "100-megapixel JPEG": (11648, 8736)}
 # The longest side that SmolVLM needs at each detail.
-NEEDS = {"512 px (`low`)": 512, "2048 px (`auto`, `high`)": 2048, "full size": None}
+NEEDS = {"512 px (`low`)": 512, "2048 px (`auto`)": 2048, "full size (`high`)": None}
 REFUSAL_TARGET_MS, REFUSAL_TARGET_MB = 50, 50
 
 
@@ -96,7 +96,7 @@ def report(name, path, need, longest_side, runs):
     times, peaks, outcomes = zip(
         *(in_fresh_process(measure, path, longest_side) for _ in range(runs)), strict=True
     )
-    size = f"{path.stat().st_size / 1e6:.1f} MB"
+    size = f"{path.stat().st_size:,} bytes"
     median = statistics.median(times)
     print(f"| {name}, {size} | {need} | {outcomes[0]} | {median:.0f} ms | {max(peaks):.0f} MB |", flush=True)
     return median, max(peaks), outcomes[0]

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from intarsia import Client
-from tests.images.chat import Chat
 from tests.images.samples import RED, colour_pdf, noise, save, solid
 from tests.support.redis_server import wait_until
 from tests.support.stack import Stack, http_get
@@ -29,6 +28,8 @@ def stack():
 
 @pytest.fixture(scope="module")
 def chat(stack):
+    from tests.images.chat import Chat  # loads Transformers, which collecting tests should not
+
     asker = Chat(stack)
     with asker.client:
         yield asker

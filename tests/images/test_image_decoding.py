@@ -91,6 +91,12 @@ async def test_bulky_metadata_and_trailing_bytes_are_ignored():
     )
 
 
+@pytest.mark.parametrize("seed", range(8))
+async def test_a_whole_jpeg_needs_no_end_marker(seed):
+    photo = save(noise(48, 40, seed), "JPEG")
+    assert difference(await pixels_of(photo[:-2]), await pixels_of(photo)) == 0
+
+
 def word(colour, hidden, size=(120, 40)):
     mask = Image.new("1", size)
     ImageDraw.Draw(mask).text((4, 4), "Intarsia", 1, font_size=24)
@@ -221,6 +227,24 @@ async def test_row_07_a_file_cut_short_is_refused(kind):
 async def test_a_colour_profile_is_applied(kind, mode):
     data = save(Image.new("RGB", (64, 64), RED).convert(mode), kind, icc_profile=SWAPPED)
     assert difference(await pixels_of(data), Image.new("RGB", (64, 64), BLUE)) < 4
+
+
+def profile_with_one_tag(classes, tag, body):
+    header = struct.pack(">I", 144 + len(body)) + bytes(4) + b"\2\x10\0\0" + classes + SRGB[24:128]
+    return header + struct.pack(">I4sII", 1, tag, 144, len(body)) + body
+
+
+async def test_grey_and_cmyk_profiles_are_applied():
+    linear = profile_with_one_tag(b"mntrGRAYXYZ ", b"kTRC", b"curv" + bytes(8))
+    assert (await pixels_of(save(Image.new("L", (8, 8), 128), icc_profile=linear)) == 188).all()
+
+    # A press on which black ink prints black, and any others L* = 50.
+    matrix, curve = (np.eye(3) * 65536).astype(">i4").tobytes(), bytes(range(256))
+    lab_values = bytes([128, 128, 128, 0, 128, 128]) * 8
+    table = b"mft1" + bytes([0, 0, 0, 0, 4, 3, 2, 0]) + matrix + curve * 4 + lab_values + curve * 3
+    press = profile_with_one_tag(b"prtrCMYKLab ", b"A2B0", table)
+    cyan = save(Image.new("CMYK", (8, 8), (255, 0, 0, 0)), "JPEG", icc_profile=press)
+    assert np.abs(await pixels_of(cyan) - 119).max() <= 2
 
 
 @pytest.mark.parametrize("kind", ["GIF", "PNG", "WEBP", "AVIF", "TIFF", "MPO"])

@@ -60,7 +60,7 @@ def configure_pillow(max_pixels: int) -> None:
     warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")  # about damaged metadata
     # libtiff would write a line to stderr for each damaged row of a fax.
     with suppress(OSError, AttributeError):
-        ctypes.CDLL(Image.core.__file__).TIFFSetErrorHandler(None)
+        ctypes.CDLL(importlib.import_module("PIL._imaging").__file__).TIFFSetErrorHandler(None)
 
 
 def image_format(data: bytes) -> str | None:
@@ -81,6 +81,10 @@ class Raster:
         self._name = {"WEBP": "WebP", "HEIF": "HEIC"}.get(name, name)
         self._max_pixels = settings.max_image_pixels
         self.is_jpeg = name == "JPEG"
+        if self.is_jpeg and b"\xff\xd9" not in data[-16:]:
+            # Some cameras omit the end marker, and libjpeg reads this far ahead. Adding the
+            # marker itself would also pass a file that is cut short, with a grey remainder.
+            data += bytes(8)
         plugin = importlib.import_module(_FORMATS[name][1])
         with self._blaming_the_file():
             if name == "HEIF":  # opened directly, to keep it out of Pillow's global registry
