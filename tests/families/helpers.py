@@ -1,8 +1,10 @@
 """Shared by the family tests."""
 
+import io
 from functools import cache
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from intarsia.models import load_family
@@ -86,3 +88,31 @@ def torch_tower(family, **options):
 
     tower = build_tower(family, **options)
     return lambda inputs: tower(*map(torch.from_numpy, inputs.values())).float().numpy()
+
+
+def png(image):
+    buffer = io.BytesIO()
+    image.save(buffer, "PNG")
+    return buffer.getvalue()
+
+
+def submit(client, messages, max_tokens, detail="high"):
+    def convert(part):
+        return {"type": "image", "image": png(part["image"])} if "image" in part else part
+
+    messages = [{"role": m["role"], "content": [convert(part) for part in parts_of(m)]} for m in messages]
+    return client.submit(messages, detail=detail, max_tokens=max_tokens, logprobs=0)
+
+
+def answer_of(result):
+    """Token ids and their log probabilities, as the oracle gives them."""
+    (choice,) = result.choices
+    return choice.token_ids, [entry.chosen.logprob for entry in choice.logprobs]
+
+
+def agree(answer, expected):
+    return answer[0] == expected[0] and answer[1] == pytest.approx(expected[1], abs=1e-3)
+
+
+def assert_agree(answer, expected):
+    assert agree(answer, expected), f"\n{answer}\nis not\n{expected}"

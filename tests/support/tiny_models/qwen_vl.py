@@ -45,6 +45,10 @@ def write(folder, family, seed, text, vision):
     weights = parts.random_weights(
         _decoder_shapes(text) | _tower_shapes(visual), seed, texts, "lm_head.weight"
     )
+    # Attention that is spread evenly would make all 256 rows alike, and each answer one token repeated.
+    for name, weight in weights.items():
+        if name.endswith(("in_proj_weight", "c_attn.weight")):
+            weight[: len(weight) * 2 // 3] *= 2 if "in_proj" in name else 1.5
     parts.save_weights(folder, weights, shards=3, pickled=True)
 
 
