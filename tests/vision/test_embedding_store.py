@@ -99,7 +99,7 @@ async def test_every_key_expires_and_a_use_renews_it(open_store, redis_server):
     await embeddings.put(KEY, ROWS)
     await embeddings.put_layout(layout_key("file"), [PAGE], [KEY])
     await embeddings.claim(embedding_key("b"), "me", 1000)
-    assert all(0 < client.ttl(key) <= 1000 for key in client.keys())
+    assert all(0 < client.ttl(key) <= 1000 for key in client.scan_iter())
     for use in (lambda: embeddings.get_layout(layout_key("file")), lambda: embeddings.present([KEY])):
         client.expire(KEY, 100)
         await use()

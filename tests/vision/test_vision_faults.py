@@ -7,6 +7,7 @@ import grpc
 import numpy as np
 import psutil
 import pytest
+import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from intarsia import connections, fleet, rpc
@@ -190,6 +191,23 @@ async def test_a_token_guards_the_calls_and_not_health(start_service):
                 await call(one_tile(1))
         assert (await plain.stub.Info(InfoRequest(), metadata=[("authorization", "Bearer sesame")])).model
         (await watch_health(plain)).cancel()
+
+
+async def test_with_a_certificate_it_speaks_only_tls(start_service, tmp_path):
+    authority = trustme.CA()
+    issued = authority.issue_cert("127.0.0.1")
+    paths = {name: tmp_path / name for name in ("grpc_tls_ca", "grpc_tls_cert", "grpc_tls_key")}
+    for blob, path in zip(
+        (authority.cert_pem, *issued.cert_chain_pems, issued.private_key_pem), paths.values(), strict=True
+    ):
+        blob.write_to_path(path)
+    vision = await start_service(grpc_token="sesame", **paths)
+    assert len(await vision.embed(one_tile(1))) == 1
+    async with grpc.aio.insecure_channel(vision.service.address) as channel:
+        with pytest.raises(Unavailable):
+            await Caller(channel, vision.family).embed(one_tile(1))
+    with pytest.raises(ConfigError, match="needs both"):
+        await start_service(grpc_tls_cert=paths["grpc_tls_cert"])
 
 
 async def test_a_port_that_is_taken_is_one_clear_line(start_service, vision):

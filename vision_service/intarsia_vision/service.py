@@ -37,7 +37,7 @@ _SERVICE = vision_pb2.DESCRIPTOR.services_by_name["Vision"].full_name
 
 async def serve(settings: Settings) -> None:
     """Runs until SIGTERM or SIGINT. Raises Unavailable if the encoder hangs or dies."""
-    credentials = _credentials(settings)
+    _credentials(settings)  # a bad setting should not wait for the model
     async with connections.queue_redis(settings) as redis:
         await connections.check(redis)  # before minutes of downloading and building
     family = load_family(settings)
@@ -54,7 +54,7 @@ async def serve(settings: Settings) -> None:
                     builder.kill()
             return
         opening.result()
-        await VisionService(family, settings, tower, credentials).run(stopping)
+        await VisionService(family, settings, tower).run(stopping)
     finally:
         opening.cancel()
         stopping.cancel()
@@ -62,13 +62,8 @@ async def serve(settings: Settings) -> None:
 
 
 class VisionService:
-    def __init__(
-        self,
-        family: Family,
-        settings: Settings,
-        tower: TowerThread,
-        credentials: grpc.ServerCredentials | None = None,
-    ) -> None:
+    def __init__(self, family: Family, settings: Settings, tower: TowerThread) -> None:
+        credentials = _credentials(settings)
         self._settings, self._tower = settings, tower
         self._queue_redis, self._cache_redis = (
             connections.queue_redis(settings),

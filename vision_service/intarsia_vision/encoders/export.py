@@ -40,10 +40,10 @@ def export_openvino(folder: Path, family: Family, weights: str) -> None:
 @torch.no_grad()
 def export_onnx(folder: Path, family: Family, precision: str, device: str) -> None:
     """Writes tower.onnx. Past 2 GB, the exporter puts the weights in files beside it."""
-    save_reference(folder, family, build_tower(family, device=device), device)
+    save_reference(folder, family, build_tower(family), "cpu")
     example = _example(family, device)
     torch.onnx.export(
-        build_tower(family, DTYPES[precision], device),
+        _CastingBytes(build_tower(family, DTYPES[precision], device)).eval(),
         tuple(example.values()),
         str(folder / "tower.onnx"),
         input_names=list(example),
@@ -55,6 +55,18 @@ def export_onnx(folder: Path, family: Family, precision: str, device: str) -> No
     record_checksums(folder)
 
 
+class _CastingBytes(torch.nn.Module):
+    """TensorRT can do nothing with bytes but cast them to a float."""
+
+    def __init__(self, tower: torch.nn.Module) -> None:
+        super().__init__()
+        self.tower = tower
+
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        embeddings: torch.Tensor = self.tower(*(x.float() if x.dtype == torch.uint8 else x for x in inputs))
+        return embeddings
+
+
 def _example(family: Family, device: str) -> dict[str, torch.Tensor]:
     inputs = stack_inputs(family, [sample_pixels(*family.sample_piece_sizes()[0])])
     return dict(zip(inputs, to_tensors(inputs, device), strict=True))
@@ -63,6 +75,5 @@ def _example(family: Family, device: str) -> dict[str, torch.Tensor]:
 def save_reference(folder: Path, family: Family, tower: torch.nn.Module, device: str) -> None:
     # Not the traced size, where there is another: the self-check then notices a shape frozen into the graph.
     pixels = sample_pixels(*family.sample_piece_sizes()[-1], seed=1)
-    torch.backends.cudnn.allow_tf32 = False
     embedding = to_numpy(tower(*to_tensors(stack_inputs(family, [pixels]), device)))[0]
     np.savez(folder / REFERENCE, pixels=pixels, embedding=embedding)

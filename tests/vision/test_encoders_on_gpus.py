@@ -1,0 +1,71 @@
+"""The encoders on real accelerators, with random weights, so that no network is needed."""
+
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+
+from intarsia.devices import import_openvino, resolve_device
+from intarsia.tensors import array_from_tensor
+from intarsia.v1.vision_pb2 import InfoRequest
+from intarsia_vision.encoders import open_encoder
+from intarsia_vision.encoders.base import is_batched, sample_pixels, stack_inputs
+from tests.support.vision import many_tiles, tiny_family, tiny_settings
+
+pytestmark = pytest.mark.gpu
+
+
+def settings_for(encoder):
+    if encoder == "openvino":
+        if not any(name.startswith("GPU") for name in import_openvino().Core().available_devices):
+            pytest.skip("OpenVINO finds no GPU")
+        return {"encoder": encoder, "openvino_device": "GPU"}
+    profile = resolve_device(tiny_settings(device="auto"))
+    if profile.is_cpu:
+        pytest.skip("needs an accelerator")
+    if encoder == "tensorrt" and not (profile.allows_tensorrt and find_spec("tensorrt")):
+        pytest.skip("needs an NVIDIA GPU and the tensorrt extra")
+    return {"encoder": encoder, "device": "auto"}
+
+
+def relative_error(actual, expected):
+    return np.linalg.norm(np.asarray(actual, np.float32) - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("encoder", ["tensorrt", "torch", "openvino"])
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [
+        ("idefics3", "fp32"),
+        ("idefics3", "auto"),
+        ("qwen_vl", "auto"),
+        ("qwen2_5_vl", "auto"),
+        ("qwen3_vl", "auto"),
+    ],
+)
+def test_an_accelerated_encoder_matches_torch_on_the_cpu(encoder, name, precision):
+    family, values = tiny_family(name), settings_for(encoder)
+    accelerated, _ = open_encoder(
+        family, tiny_settings(name, precision=precision, encoder_batch_size=4, **values)
+    )
+    reference, _ = open_encoder(family, tiny_settings(name, encoder="torch"))
+    cases = [
+        (stack_inputs(family, [sample_pixels(*size, seed) for seed in range(count)]), count)
+        for size in family.sample_piece_sizes()
+        for count in ((1, 4, 9) if is_batched(family) else (1,))
+    ]
+    results = [accelerated.encode(*case) for case in cases]  # all first, so that a reused buffer would show
+    for result, case in zip(results, cases, strict=True):
+        assert relative_error(result, reference.encode(*case)) < (1e-3 if precision == "fp32" else 0.1)
+
+
+@pytest.mark.parametrize("encoder", ["tensorrt", "torch"])
+async def test_the_service_batches_on_the_accelerator(start_service, encoder):
+    accelerated = await start_service(precision="auto", **settings_for(encoder))
+    replies = [
+        await vision.resolve(many_tiles(1), include_tensors=True)
+        for vision in (accelerated, await start_service())
+    ]
+    actual, expected = ([array_from_tensor(piece.tensor) for piece in pieces] for _, pieces in replies)
+    assert relative_error(actual, np.asarray(expected)) < 0.1 and len(accelerated.passes) < 17
+    assert (await accelerated.stub.Info(InfoRequest())).encoder == encoder
