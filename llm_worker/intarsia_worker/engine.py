@@ -72,10 +72,9 @@ class Engine:
         """Draft for the streams. Their draws come with it, since a grammar may shorten a draft."""
         draws: dict[Generation, list[Draw]] = {}
         may_draft = self.runner.can_speculate and len(self._generations) <= MAX_DRAFTING_SEQUENCES
-        if not (may_draft and self._settings.speculative_tokens):
-            return draws
         for sequence, generation in self._generations.items():
-            if sequence.is_decoding:
+            sequence.draft = []
+            if may_draft and self._settings.speculative_tokens and sequence.is_decoding:
                 limit = min(self._settings.speculative_tokens, generation.num_tokens_left - 1)
                 draft = generation.drafter.draft(sequence.token_ids, limit)
                 draws[generation] = self._draws(generation, draft)
@@ -110,7 +109,7 @@ class Engine:
         if not sampled:
             self.scheduler.advance(sequence, chunk.end)
             return
-        draft, sequence.draft = sequence.draft[: len(sampled) - 1], []
+        draft = sequence.draft[: len(sampled) - 1]
         previous_token_at, num_known = generation.last_token_at, len(sequence.token_ids)
         try:
             # Each draw used its own position's noise, so these are the tokens that single steps would give.

@@ -51,7 +51,7 @@ class ImageFeed:
     async def _call(self) -> AsyncGenerator[Layout | ReadyPiece]:
         had_tensors = self._request.include_tensors
         async with self._vision.stub() as stub:
-            call = stub.Resolve(self._request)
+            call = stub.Resolve(self._request, metadata=self._vision.metadata)
             try:
                 pieces: list[Piece] = []
                 async for reply in call:

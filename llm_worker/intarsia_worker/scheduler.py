@@ -67,7 +67,7 @@ class Scheduler:
                 continue
             if sequence.is_decoding:
                 begin = sequence.num_computed_tokens
-                end = begin + 1 + min(len(sequence.draft), spare_tokens - 1)
+                end = begin + 1 + min(len(sequence.draft), max(0, spare_tokens - 1))
                 cost = end - begin - 1
             else:
                 begin, end = self._prefill_range(sequence, min(spare_tokens, max_prefill_tokens), filling)

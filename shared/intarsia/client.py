@@ -116,7 +116,7 @@ class AsyncClient:
             request.inputs.add(source=source, data=data)
         pool = VisionPool(None if is_direct else self._redis, settings, model)
         async with aclosing(pool), pool.stub() as stub:
-            reply = await stub.Embed(request)
+            reply = await stub.Embed(request, metadata=pool.metadata)
         return [
             [
                 Embedding(

@@ -1,10 +1,12 @@
 """Connections to Redis."""
 
+import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
-from urllib.parse import urlsplit
+from typing import Any
 
 from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio.connection import AbstractConnection
 from redis.asyncio.retry import Retry
 from redis.backoff import ConstantBackoff
 from redis.exceptions import AuthenticationError, NoPermissionError, RedisError
@@ -19,6 +21,19 @@ KEY_PREFIX = "intarsia:1:"
 
 MAX_CONNECTIONS = 32
 TIMEOUT_SECONDS = 10  # a blocking read must block for less
+
+
+class _KeepsCancellation(AbstractConnection):
+    """On Python 3.11, the `wait_for` around redis-py's writes drops a cancellation that comes as one ends."""
+
+    async def send_packed_command(self, *args: Any, **kwargs: Any) -> None:
+        task = asyncio.current_task()
+        assert task is not None
+        cancellations = task.cancelling()
+        await super().send_packed_command(*args, **kwargs)
+        if task.cancelling() > cancellations:
+            await self.disconnect(nowait=True)  # the reply is still to come
+            raise asyncio.CancelledError
 
 
 def connect(url: str) -> Redis:
@@ -37,6 +52,7 @@ def connect(url: str) -> Redis:
         raise ConfigError(
             "a Redis URL looks like redis://HOST:PORT, rediss://HOST:PORT or unix:///PATH"
         ) from None
+    pool.connection_class = type("Connection", (_KeepsCancellation, pool.connection_class), {})
     return Redis.from_pool(pool)
 
 
@@ -54,11 +70,6 @@ def address_of(redis: Redis) -> str:
     """Where a client points, with no credentials."""
     options = redis.get_connection_kwargs()
     return str(options.get("path") or f"{options.get('host', 'localhost')}:{options.get('port', 6379)}")
-
-
-def without_credentials(url: str) -> str:
-    parts = urlsplit(url)
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 
 @contextmanager

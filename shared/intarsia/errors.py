@@ -16,7 +16,8 @@ class IntarsiaError(Exception):
         self.param = param
 
     def __init_subclass__(cls) -> None:
-        _BY_CODE.setdefault(cls.code, cls)
+        if cls.__module__ == __name__:
+            _BY_CODE[cls.code] = cls
 
 
 class ConfigError(IntarsiaError):

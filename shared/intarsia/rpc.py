@@ -56,7 +56,17 @@ _TRANSIENT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.Statu
 
 
 def open_channel(target: str, settings: Settings) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(target, options=_CHANNEL_OPTIONS)
+    if settings.grpc_tls_ca is None:
+        return grpc.aio.insecure_channel(target, options=_CHANNEL_OPTIONS)
+    try:
+        credentials = grpc.ssl_channel_credentials(settings.grpc_tls_ca.read_bytes())
+    except OSError as error:
+        raise ConfigError(f"--grpc-tls-ca: cannot read {settings.grpc_tls_ca}: {error.strerror}") from None
+    return grpc.aio.secure_channel(target, credentials, options=_CHANNEL_OPTIONS)
+
+
+def call_metadata(settings: Settings) -> tuple[tuple[str, str], ...]:
+    return (("authorization", f"Bearer {settings.grpc_token}"),) if settings.grpc_token else ()
 
 
 def error_message(error: IntarsiaError) -> Error:

@@ -14,7 +14,7 @@ from redis.asyncio import Redis
 
 from intarsia.errors import QueueFull, Unavailable
 from intarsia.fleet import members
-from intarsia.rpc import error_from_rpc, open_channel
+from intarsia.rpc import call_metadata, error_from_rpc, open_channel
 from intarsia.settings import Settings
 from intarsia.v1.vision_pb2_grpc import VisionStub
 
@@ -37,6 +37,7 @@ class VisionPool:
     """Uses `--vision-target`, or else the services that announce themselves in `redis`."""
 
     def __init__(self, redis: Redis | None, settings: Settings, model: str) -> None:
+        self.metadata = call_metadata(settings)  # for each call
         self._redis = None if settings.vision_target else redis
         self._settings = settings
         self._model = model

@@ -74,7 +74,8 @@ class Notifier:
         self._channels_changed.set()
 
     async def _run(self) -> None:
-        while True:
+        # Not `while True`: a task group can turn a cancellation into its child's connection error.
+        while self._task is asyncio.current_task():
             try:
                 async with self._redis.pubsub() as pubsub, asyncio.TaskGroup() as tasks:
                     self._changed_channels.clear()
