@@ -84,13 +84,12 @@ def store_keys(
     block_ids: Ints,
     pages: Halves,
     block_stride: Int,
-    head_stride: Int,
     positions: Ints,
 ) -> None:
     """Write keys and values. `tables` has where each token's sequence begins in `block_ids`."""
     for token in code.range(spans[part], spans[part + 1]):
         block, slot = block_ids[tables[token] + positions[token] // BLOCK_SIZE], positions[token] % BLOCK_SIZE
-        page = pages + block * block_stride + first * head_stride
+        page = pages + block * block_stride + first * width * (2 * BLOCK_SIZE)
         key = qkv + (token * (heads + 2 * kv_heads) + heads + first) * width
         for at in code.range(0, width, LANES):
             keys, values = (
@@ -117,23 +116,24 @@ def attend(
     block_ids: Ints,
     pages: Halves,
     block_stride: Int,
-    head_stride: Int,
-    lengths: Ints,
+    positions: Ints,
     scale: Float,
     out: Bytes,
     rows: Int,
 ) -> None:
-    """Attend to each token's first `lengths` keys, and write the result as records."""
+    """Attend to the keys up to each token's own, and write the result as records."""
     sharing = heads // kv_heads
     table = block_ids + tables[spans[part]]
-    tile = _Tile(code, width, lambda block: pages + table[block] * block_stride + first * head_stride)
+    tile = _Tile(
+        code, width, lambda block: pages + table[block] * block_stride + first * width * (2 * BLOCK_SIZE)
+    )
     end = spans[part + 1] * sharing
     for begin in code.range(spans[part] * sharing, end, _QUERIES):
         count = (end - begin).at_most(_QUERIES)
         for index in code.range(0, count):
             token, head = (begin + index) // sharing, first * sharing + (begin + index) % sharing
             query = qkv + (token * (heads + 2 * kv_heads) + head) * width
-            tile.start(index, query, scale * math.log2(math.e), lengths[token])
+            tile.start(index, query, scale * math.log2(math.e), positions[token] + 1)
         tile.attend(count)
         for index in code.range(0, count):
             token, head = (begin + index) // sharing, first * sharing + (begin + index) % sharing
@@ -180,11 +180,15 @@ class _Tile:
     def _score(self, height: int, begin: Value, keys: Value) -> None:
         for key in self.code.range(0, keys, self.vectors.stop):
             # Past the end, the last page is scored again and then masked.
-            pages = [self.page((begin + (key + at).at_most(keys - 1)) // BLOCK_SIZE) for at in self.vectors]
+            pages, upcoming = (
+                [self.page((begin + (start + at).at_most(keys - 1)) // BLOCK_SIZE) for at in self.vectors]
+                for start in (key, key + self.vectors.stop)
+            )
             tile = [[Variable(zeros(self.code)) for _ in pages] for _ in range(height)]
             for depth in self.code.range(0, self.width, 2):
-                for page in pages:
+                for page, next_page in zip(pages, upcoming, strict=True):
                     (page + (self.width + depth) * BLOCK_SIZE).prefetch()  # the values
+                    (next_page + depth * BLOCK_SIZE).prefetch()
                 for at in (depth, depth + 1):
                     factors = [self.queries[row * MAX_HEAD_SIZE + at] for row in range(height)]
                     _add_products(tile, factors, [page.vector(at * BLOCK_SIZE) for page in pages])

@@ -6,6 +6,7 @@ from typing import Any
 from llvmlite import binding, ir
 
 from intarsia.kernels.attention import attend, rotate, store_keys
+from intarsia.kernels.dense_attention import attend_densely, bundle_keys
 from intarsia.kernels.language import F32, I32, Code, Float, Pointer, Words
 from intarsia.kernels.library import OBJECT_FILE, Kernel, parameters
 from intarsia.kernels.products import multiply
@@ -13,7 +14,17 @@ from intarsia.kernels.rows import add_rows, layer_norm, rms_norm
 from intarsia.kernels.scheduling import emit_scheduler
 from intarsia.kernels.targets import Target
 
-KERNELS: tuple[Kernel, ...] = (multiply, rms_norm, layer_norm, add_rows, rotate, store_keys, attend)
+KERNELS: tuple[Kernel, ...] = (
+    multiply,
+    rms_norm,
+    layer_norm,
+    add_rows,
+    rotate,
+    store_keys,
+    attend,
+    bundle_keys,
+    attend_densely,
+)
 
 
 def build(folder: Path, target: Target) -> None:

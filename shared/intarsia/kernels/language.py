@@ -147,9 +147,9 @@ class Pointer:
         self.code.builder.store(stored.raw, (self + index).raw, align=1)
 
     def prefetch(self) -> None:
-        """Start reading this line into the second-level cache. Any address is safe."""
-        read, second_level, data = (Value(self.code, I32(flag)) for flag in (0, 2, 1))
-        self.code.call("llvm.prefetch.p0", VOID, self, read, second_level, data)
+        """Start reading this line into the cache. Any address is safe."""
+        read, nearest, data = (Value(self.code, I32(flag)) for flag in (0, 3, 1))
+        self.code.call("llvm.prefetch.p0", VOID, self, read, nearest, data)
 
 
 class Bytes(Pointer):

@@ -3,7 +3,7 @@
 from enum import IntEnum
 
 from intarsia.kernels.formats import BLOCK_TRAILER_BYTES, GROUP, RECORD_BYTES
-from intarsia.kernels.language import F32, LANES, Bytes, Code, Floats, Int, Value, Variable
+from intarsia.kernels.language import F32, LANES, Bytes, Code, Floats, Int, Ints, Value, Variable
 from intarsia.kernels.vectors import (
     GROUP_VECTORS,
     broadcast_quad,
@@ -17,7 +17,8 @@ from intarsia.kernels.vectors import (
 
 TASK_ROWS = 96  # their sums stay in the first-level cache
 _GROUP_BYTES = GROUP * GROUP
-_PREFETCH_BYTES = _GROUP_BYTES
+# The next four groups are prefetched side by side, since memory serves several pages faster than one.
+_STREAMS = 4
 
 
 class Finish(IntEnum):
@@ -76,10 +77,12 @@ def _multiply_block(
     for start in code.range(0, count * GROUP, LANES):
         sums[start] = zeros(code)
     # The tiles share the prefetching evenly, so that reading overlaps all of the arithmetic.
-    stride = code.value(64) // ((count + height - 1) // height)
+    tiles = (count + height - 1) // height * (GROUP // width)
+    stride = (tiles + 63) // tiles
     for group in code.range(0, groups):
         weights = block + group * _GROUP_BYTES
-        ahead = Variable(code.value(_PREFETCH_BYTES))
+        turn = group % _STREAMS
+        ahead = Variable((code.value(_STREAMS) - turn) * _GROUP_BYTES + turn * (_GROUP_BYTES // _STREAMS))
         for row in code.range(0, count, height):
             records = inputs + (group * rows + row) * RECORD_BYTES
             for tile_rows in code.specialise((count - row).at_most(height), height):
@@ -104,12 +107,12 @@ def _multiply_tile(
 ) -> None:
     columns = range(0, code.target.tile_vectors * LANES, LANES)
     rows = [records + row * RECORD_BYTES for row in range(height)]
-    tile = [[Variable(dot_start(record)) for _ in columns] for record in rows]
+    tile = [[Variable(dot_start((record + GROUP).cast(Ints) + 1)) for _ in columns] for record in rows]
     for depth in code.range(0, GROUP, 4):
         vectors = [weights.vector(depth * GROUP + (column + at) * 4, 4 * LANES) for at in columns]
-        for _ in columns:
-            (weights + ahead.value).prefetch()
-            ahead.value += stride
+        for stream in range(_STREAMS):
+            (weights + ahead.value + stream * _GROUP_BYTES).prefetch()
+        ahead.value += stride
         for record, row_sums in zip(rows, tile, strict=True):
             quad = broadcast_quad(record + depth)
             for vector, partial in zip(vectors, row_sums, strict=True):

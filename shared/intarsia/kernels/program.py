@@ -19,8 +19,6 @@ from intarsia.kernels.products import TASK_ROWS, Finish, multiply
 # A string names a value that is given with each run. Arrays are C-contiguous and passed by address.
 Argument = int | float | str | NDArray[Any] | None
 
-_ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
-
 
 class Program:
     def __init__(self, library: Library) -> None:
@@ -89,20 +87,19 @@ class Team:
     """The caller and `threads - 1` assistants, which stay in native code and sleep between programs."""
 
     def __init__(self, library: Library, threads: int) -> None:
-        prepare, self._run, assist, dismiss = (
-            _ENTRY(library.address(f"team_{name}")) for name in ("prepare", "run", "assist", "dismiss")
-        )
         self._state = allocate((scheduling.QUEUES + threads * scheduling.LINE,), np.int64)
         self._state[[scheduling.THREADS, scheduling.ALIVE]] = threads, 1
         self._address = self._state.ctypes.data
-        prepare(self._address, 0)
+        self._run, assist = _entry(library, "run"), _entry(library, "assist")
+        _entry(library, "prepare")(self._address, 0)
         assistants = [
             threading.Thread(target=assist, args=(self._address, index), name="kernels", daemon=True)
             for index in range(1, threads)
         ]
+        # This holds the code and the state for as long as a thread may use them.
+        self.close = weakref.finalize(self, _disband, library, self._state, assistants)
         for assistant in assistants:
             assistant.start()
-        self.close = weakref.finalize(self, _disband, dismiss, self._state, assistants)
 
     def run(self, program: Program, values: Mapping[str, int | NDArray[Any]]) -> None:
         table = program.bind(values)
@@ -111,9 +108,12 @@ class Team:
         self._run(self._address, 0)
 
 
-def _disband(
-    dismiss: Callable[[int, int], None], state: NDArray[np.int64], assistants: Sequence[threading.Thread]
-) -> None:
-    dismiss(state.ctypes.data, 0)
+def _entry(library: Library, name: str) -> Callable[[int, int], None]:
+    return ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(library.address(f"team_{name}"))
+
+
+def _disband(library: Library, state: NDArray[np.int64], assistants: Sequence[threading.Thread]) -> None:
+    _entry(library, "dismiss")(state.ctypes.data, 0)
     for assistant in assistants:
-        assistant.join()
+        if assistant.is_alive():
+            assistant.join()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 
 from intarsia.kernels.formats import GROUP, SIGNS
-from intarsia.kernels.language import F32, I8, I16, I32, LANES, Bytes, Code, Floats, Ints, Value
+from intarsia.kernels.language import F32, I8, I16, I32, LANES, Bytes, Code, Floats, Ints, Operand, Value
 
 GROUP_VECTORS = range(0, GROUP, LANES)
 
@@ -13,8 +13,9 @@ GROUP_VECTORS = range(0, GROUP, LANES)
 _ROUNDER = 1.5 * 2**23
 _ROUNDER_BITS = 0x4B400000
 
-# 2**x on [-0.5, 0.5], highest power first; the relative error is under 4e-6.
+# 2**x on [-0.5, 0.5], highest power first, with relative errors under 4e-6 and 2e-3.
 _EXP2_TERMS = (0.00958285, 0.05590643, 0.24024099, 0.69312419, 1.0)
+_ROUGH_EXP2_TERMS = (0.23986403, 0.70294179, 1.0)
 
 
 def zeros(code: Code) -> Value:
@@ -36,13 +37,19 @@ def largest(vector: Value) -> Value:
     return _fold(vector, Value.at_least)
 
 
-def exp2(x: Value) -> Value:
+def nearest(vector: Value, factor: Operand) -> Value:
+    """The product, which must be small, rounded to 32-bit integers."""
+    return vector.math("fma", factor, _ROUNDER).bits_as(I32) - _ROUNDER_BITS
+
+
+def exp2(x: Value, rough: bool = False) -> Value:
     """2**x for x up to 127; exactly 1 at 0, and exactly 0 from -127 down."""
     x = x.at_least(-127.0)
     rounded = x + (_ROUNDER + 127)
     fraction = x - (rounded - (_ROUNDER + 127))
-    series = x.code.value(_EXP2_TERMS[0])
-    for term in _EXP2_TERMS[1:]:
+    terms = _ROUGH_EXP2_TERMS if rough else _EXP2_TERMS
+    series = x.code.value(terms[0])
+    for term in terms[1:]:
         series = fraction.math("fma", series, term)
     return series * (rounded.bits_as(I32) << 23).bits_as(F32)
 
@@ -79,18 +86,18 @@ def quantise(vectors: Sequence[Value], record: Bytes) -> None:
     mixed = _mix(vectors)
     peak = largest(reduce(Value.at_least, [vector.math("fabs") for vector in mixed])).at_least(1e-30)
     factor = record.code.value(127.0) / peak
-    levels = [vector.math("fma", factor, _ROUNDER).bits_as(I32) - _ROUNDER_BITS for vector in mixed]
+    levels = [nearest(vector, factor) for vector in mixed]
     for start, vector in zip(GROUP_VECTORS, levels, strict=True):
         record[start] = vector
     (record + GROUP).cast(Floats)[0] = peak * (1 / 127)
     (record + GROUP).cast(Ints)[1] = total(reduce(Value.__add__, levels)) * -128
 
 
-def dot_start(record: Bytes) -> Value:
-    """What `dot` must start from for a record: VNNI leaves the weights' offset of 128 in."""
-    if record.code.target.dot == "vnni":
-        return (record + GROUP).cast(Ints).vector(1, lanes=1).pick([0] * LANES)
-    return record.code.constants(I32, [0] * LANES)
+def dot_start(offset: Ints) -> Value:
+    """What `dot` must start from, given -128 times the inputs' sum: VNNI leaves the weights' offset in."""
+    if offset.code.target.dot == "vnni":
+        return offset.vector(lanes=1).lane(0).splat()
+    return offset.code.constants(I32, [0] * LANES)
 
 
 def dot(sums: Value, weights: Value, inputs: Value) -> Value:

@@ -102,7 +102,6 @@ class NativeRunner(Runner):
         spans = np.append(np.flatnonzero(in_chunk % _SPAN_TOKENS == 0), tokens).astype(np.int32)
         return {
             "positions": positions,
-            "lengths": positions + 1,
             "tables": tables,
             "block_ids": block_ids,
             "spans": spans,

@@ -61,17 +61,15 @@ def step_program(
             sines="sines",
             query_scales="query_scales",
         )
-        paged = heads | {name: name for name in ("spans", "tables", "block_ids")}
+        paged = heads | {name: name for name in ("spans", "tables", "block_ids", "positions")}
         paged |= {"pages": pool[0, layer * layer_pages_size(spec) :], "block_stride": pool.shape[1]}
-        paged |= {"head_stride": layer_pages_size(spec) // spec.num_kv_heads}
-        program.add(store_keys, spec.num_kv_heads, 1, "num_spans", **paged, positions="positions")
+        program.add(store_keys, spec.num_kv_heads, 1, "num_spans", **paged)
         program.add(
             attend,
             spec.num_kv_heads,
             1,
             "num_spans",
             **paged,
-            lengths="lengths",
             scale=spec.head_size**-0.5,
             out="records",
             rows="tokens",

@@ -8,14 +8,14 @@ from numpy.typing import NDArray
 
 from intarsia.devices import DeviceProfile, allowed_cores
 from intarsia.kernels import formats
-from intarsia.kernels.attention import BLOCK_SIZE, attend, store_keys
+from intarsia.kernels.dense_attention import BUNDLE_GROUP_BYTES, attend_densely, bundle_keys
 from intarsia.kernels.formats import RECORD_BYTES, groups_in, padded
 from intarsia.kernels.library import Library, load_library, source_digest
 from intarsia.kernels.memory import allocate, map_arrays
 from intarsia.kernels.products import Finish
 from intarsia.kernels.program import Argument, Program, Team
 from intarsia.kernels.rows import layer_norm
-from intarsia.kernels.targets import best_target
+from intarsia.kernels.targets import Target, best_target
 from intarsia.models.base import Family
 from intarsia.settings import Settings
 from intarsia_vision.encoders.base import Embeddings, Encoder, Inputs
@@ -24,7 +24,6 @@ from intarsia_vision.encoders.native import packing
 from intarsia_vision.encoders.native.packing import TowerSpec
 
 _ROWS_PER_TASK = 32
-_SPAN_TOKENS = 48  # in one attention task
 
 
 class NativeEncoder(Encoder):
@@ -33,9 +32,11 @@ class NativeEncoder(Encoder):
     precision = "int8"
     max_batch = 1
 
-    def __init__(self, family: Family, settings: Settings, profile: DeviceProfile) -> None:
+    def __init__(
+        self, family: Family, settings: Settings, profile: DeviceProfile, target: Target | None = None
+    ) -> None:
         spec = self._spec = packing.tower_spec(family)
-        library = load_library(settings.cache_dir, best_target())
+        library = load_library(settings.cache_dir, target or best_target())
         self.environment = (library.name,)
         depends_on = {
             "model": family.checkpoint.fingerprint,
@@ -82,21 +83,14 @@ def _tower_program(
     qkv = allocate((tokens, 3 * spec.num_heads * head_width), np.float32)
     widest = max(patches.shape[1], spec.num_heads * head_width, spec.intermediate_size)
     records, inner = allocate((2, groups_in(widest) * tokens, RECORD_BYTES), np.int8)
-    blocks, block_stride = -(-tokens // BLOCK_SIZE), 2 * BLOCK_SIZE * head_width
-    spans = np.array([*range(0, tokens, _SPAN_TOKENS), tokens], np.int32)
-    paged: dict[str, Argument] = {
+    runs = groups_in(tokens)
+    attention: dict[str, Argument] = {
         "qkv": qkv,
         "heads": spec.num_heads,
-        "kv_heads": spec.num_heads,
         "width": head_width,
-        "spans": spans,
-        "tables": np.zeros(tokens, np.int32),
-        "block_ids": np.arange(blocks, dtype=np.int32),
-        "pages": allocate((spec.num_heads, blocks, block_stride), np.float16),
-        "block_stride": block_stride,
-        "head_stride": blocks * block_stride,
+        "rows": tokens,
+        "bundles": allocate((spec.num_heads, runs, groups_in(head_width), BUNDLE_GROUP_BYTES), np.int8),
     }
-    positions, lengths = np.arange(tokens, dtype=np.int32), np.full(tokens, tokens, np.int32)
 
     def normalise(
         source: NDArray[Any], affine: Argument, into: NDArray[Any], picks: NDArray[Any] | None = None
@@ -113,10 +107,9 @@ def _tower_program(
     for layer in range(spec.num_layers):
         normalise(hidden, weights[f"{layer}.attention_norm"], records)
         program.multiply(records, tokens, weights[f"{layer}.qkv"], Finish.STORE, qkv)
-        heads = (spec.num_heads, 1, len(spans) - 1)
-        program.add(store_keys, *heads, **paged, positions=positions)
+        program.add(bundle_keys, spec.num_heads, 1, runs, **attention)
         program.add(
-            attend, *heads, **paged, lengths=lengths, scale=spec.head_size**-0.5, out=records, rows=tokens
+            attend_densely, spec.num_heads, 1, runs, **attention, scale=spec.head_size**-0.5, out=records
         )
         program.multiply(records, tokens, weights[f"{layer}.out"], Finish.ADD, hidden)
         normalise(hidden, weights[f"{layer}.mlp_norm"], records)
@@ -124,7 +117,11 @@ def _tower_program(
         program.multiply(inner, tokens, weights[f"{layer}.down"], Finish.ADD, hidden)
     # The pixel shuffle: each place in the square fills the next groups of the projection's input.
     squares = spec.side // spec.shuffle
-    places = positions.reshape(squares, spec.shuffle, squares, spec.shuffle).transpose(1, 3, 0, 2)
+    places = (
+        np.arange(tokens, dtype=np.int32)
+        .reshape(squares, spec.shuffle, squares, spec.shuffle)
+        .transpose(1, 3, 0, 2)
+    )
     for index, picks in enumerate(places.reshape(-1, len(out))):
         normalise(
             hidden, weights["norm"], records[index * groups_in(spec.hidden_size) * len(out) :], picks.copy()

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from intarsia.errors import ConfigError
-from intarsia.kernels.attention import MAX_HEAD_SIZE
+from intarsia.kernels.dense_attention import MAX_HEAD_SIZE
 from intarsia.kernels.formats import block_type, groups_in, pack_bias, pack_weights, padded, spread_heads
 from intarsia.kernels.memory import Layout, create_arrays
 from intarsia.models.base import Family
 from intarsia.models.idefics3 import Idefics3
 from intarsia.tensors import FloatArray
+from intarsia_vision.encoders.base import Unsupported
 
 WEIGHTS_FILE = "weights.bin"
 MID_GREY = 127.5  # the caller subtracts this from each byte; the rest of the normalisation is in the weights
@@ -41,9 +41,9 @@ class TowerSpec:
 
 
 def tower_spec(family: Family) -> TowerSpec:
-    """Raises ConfigError for a tower that the kernels cannot run."""
+    """Raises Unsupported for a tower that the kernels cannot run."""
     if not isinstance(family, Idefics3):
-        raise ConfigError(f"it has no {family.name} tower")
+        raise Unsupported(f"it has no {family.name} tower")
     config = family.checkpoint.config["vision_config"]
     patch_size = config.get("patch_size", 32)
     spec = TowerSpec(
@@ -60,9 +60,9 @@ def tower_spec(family: Family) -> TowerSpec:
         pixel_std=tuple(family.pixel_std),
     )
     if config.get("hidden_act", "gelu_pytorch_tanh") != "gelu_pytorch_tanh":
-        raise ConfigError(f"it has no {config['hidden_act']} activation")
+        raise Unsupported(f"it has no {config['hidden_act']} activation")
     if spec.head_size > MAX_HEAD_SIZE or spec.head_size % 2:
-        raise ConfigError(f"it has no heads of {spec.head_size} values")
+        raise Unsupported(f"it has no heads of {spec.head_size} values")
     return spec
 
 
@@ -118,6 +118,7 @@ def _pack(spec: TowerSpec, weights: dict[str, FloatArray], arrays: dict[str, NDA
     for layer in range(spec.num_layers):
         source = f"layers.{layer}"
         arrays[f"{layer}.attention_norm"][:, :size] = pair(f"{source}.layer_norm1")
+        weights[f"{source}.self_attn.k_proj.bias"] = np.zeros(size, np.float32)  # the softmax cancels it
         qkv = zip(*(pair(f"{source}.self_attn.{part}_proj") for part in "qkv"), strict=True)
         linear(f"{layer}.qkv", *(spread_heads(np.concatenate(parts), spec.head_size) for parts in qkv))
         weight, bias = pair(f"{source}.self_attn.out_proj")
