@@ -13,6 +13,6 @@ for source, target in zip(sys.argv[1::2], sys.argv[2::2], strict=True):
         source, target, task="image-text-to-text", library_name="transformers", convert_tokenizer=False
     )
     # Without torchvision, Optimum cannot load some processors, and then leaves their files out.
-    for path in Path(source).glob("*.json"):
-        if not (Path(target) / path.name).exists() and not path.name.endswith(".index.json"):
+    for path in Path(source).iterdir():
+        if not (Path(target) / path.name).exists() and not path.name.startswith("model"):
             shutil.copy(path, target)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-from pathlib import Path
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -37,7 +36,7 @@ class RandomFamily:
 
     def __init__(self, spec):
         self.decoder = spec
-        self.checkpoint = SimpleNamespace(fingerprint="random", folder=Path(__file__).parent)
+        self.checkpoint = SimpleNamespace(fingerprint="random", holds_only_ir=False)
 
     def decoder_weights(self):
         spec, random = self.decoder, np.random.default_rng(0)

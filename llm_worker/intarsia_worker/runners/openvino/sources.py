@@ -118,15 +118,10 @@ class OptimumDecoder(DecoderSource):
         table = optimum_ir.read_part(core, family, "text_embeddings")
         options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1, "ENABLE_CPU_PINNING": False}
         self._look_up = core.compile_model(table, "CPU", options).create_infer_request()
-        self._position_axes: list[int] = []
 
     def read_model(self) -> Any:
         model, self._model = self._model, None
         ov._offline_transformations.paged_attention_transformation(model)
-        positions = model.input("position_ids").get_partial_shape()
-        if len(positions) > 1:
-            # Newer exports put a plain index, which only masks use, before time, row and column.
-            self._position_axes = [0, 0, 1, 2][-positions[0].get_length() if positions[0].is_static else 1 :]
         head = model.output("logits").get_node()
         while head.get_type_name() != "MatMul":
             head = head.input_value(0).get_node()
@@ -143,7 +138,8 @@ class OptimumDecoder(DecoderSource):
         return rows
 
     def inputs(self, batch: StepBatch) -> dict[str, NDArray[Any]]:
-        inputs: dict[str, NDArray[Any]] = {"position_ids": batch.positions[self._position_axes or 0]}
+        positions = batch.positions
+        inputs: dict[str, NDArray[Any]] = {"position_ids": positions if len(positions) > 1 else positions[0]}
         if layers := self._spec.deepstack_layers:
             # Every token gets a row, mostly of zeros: the graph cannot take an empty selection.
             added = np.zeros((len(batch.token_ids), 1 + layers, self._spec.hidden_size), np.float32)
