@@ -24,11 +24,7 @@ class Chunk:
     sequence: Sequence
     begin: int
     end: int  # past the known tokens where the chunk includes a draft
-
-    @property
-    def num_logits(self) -> int:
-        """One for the last known token, if the chunk reaches it, and one for each drafted token."""
-        return max(0, self.end - len(self.sequence.token_ids) + 1)
+    num_logits: int  # one for the last known token, if the chunk reaches it, and one for each drafted
 
 
 class Scheduler:
@@ -82,7 +78,7 @@ class Scheduler:
                 max_prefill_tokens -= cost
                 filling.update(self._keys_completed(sequence, begin, min(end, len(sequence.token_ids))))
             sequence.last_step = self._step
-            chunks.append(Chunk(sequence, begin, end))
+            chunks.append(Chunk(sequence, begin, end, max(0, end - len(sequence.token_ids) + 1)))
         return chunks
 
     def advance(self, sequence: Sequence, num_computed_tokens: int) -> None:

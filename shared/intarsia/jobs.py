@@ -158,7 +158,8 @@ def validate_sampling(sampling: Sampling) -> None:
         raise InvalidRequest(f"each stop string must have 1 to {MAX_STOP_LENGTH} characters", "stop")
     if len(sampling.json_schema) > MAX_SCHEMA_LENGTH:
         raise InvalidRequest(
-            f"the JSON schema has {len(sampling.json_schema)} characters, and the limit is {MAX_SCHEMA_LENGTH}",
+            f"the JSON schema has {len(sampling.json_schema)} characters, "
+            f"and the limit is {MAX_SCHEMA_LENGTH}",
             "response_format",
         )
 
