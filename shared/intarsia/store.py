@@ -11,7 +11,7 @@ import json
 import logging
 import time
 import zlib
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import astuple, dataclass
 from typing import Any
 
@@ -146,8 +146,10 @@ class EmbeddingStore:
         self._ledger = _LEDGER if settings.cache_url in (None, settings.redis_url) else []
         self._rest_until = self._quiet_until = 0.0
 
-    async def get(self, keys: Sequence[str]) -> list[FloatArray | None]:
-        """Each [rows, width] embedding, or None. A value that cannot be read is deleted."""
+    async def get(
+        self, keys: Sequence[str], shapes: Mapping[str, tuple[int, int]] | None = None
+    ) -> list[FloatArray | None]:
+        """Each [rows, width] embedding, or None. A value that is unreadable, or not of its shape, is deleted."""
         if not keys:
             return []
         read = self._redis.mget_nonatomic if self._clustered else self._redis.mget
@@ -155,7 +157,10 @@ class EmbeddingStore:
         embeddings: list[FloatArray | None] = []
         for key, value in zip(keys, values, strict=True):
             try:
-                embeddings.append(None if value is None else unpack_embedding(key, value))
+                embedding = None if value is None else unpack_embedding(key, value)
+                if embedding is not None and shapes and embedding.shape != shapes[key]:
+                    raise UnknownFormat(f"{key} has the shape {embedding.shape}, not {shapes[key]}")
+                embeddings.append(embedding)
             except UnknownFormat as error:
                 log.warning("%s, so it will be encoded again", error)
                 await self.delete(key)

@@ -143,7 +143,7 @@ async def running_service(redis_url, family="idefics3", **values):
         if not running.task.done():
             running.stop.cancel()
             await running.task
-        tower.close()
+        await tower.close()
 
 
 @contextlib.contextmanager

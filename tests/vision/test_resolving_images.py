@@ -1,3 +1,4 @@
+import asyncio
 import hashlib
 
 import numpy as np
@@ -94,6 +95,11 @@ async def test_a_repeat_costs_no_decode_and_no_pass_even_on_another_encoder(star
     again, pieces = await second.resolve(many_tiles(1))
     assert again == layout and all(piece.cached for piece in pieces)
     assert (len(decodes), first.tiles_encoded, second.tiles_encoded) == (1, 17, 0)
+
+
+async def test_calls_that_bring_a_file_at_once_decode_it_once(vision, decodes):
+    await asyncio.gather(*(vision.resolve(many_tiles(1)) for _ in range(8)))
+    assert (len(decodes), vision.tiles_encoded) == (1, 17)
 
 
 async def test_a_repeated_upload_is_not_read_and_takes_one_round_trip(vision, redis_server, monkeypatch):

@@ -1,4 +1,4 @@
-"""The TensorRT encoder's own logic, against a double. tests/vision/test_encoders_on_gpus.py has the real thing."""
+"""The TensorRT encoder's own logic, against a double. test_encoders_on_gpus.py has the real thing."""
 
 import dataclasses
 import pkgutil

@@ -38,9 +38,9 @@ getNvOnnxParserVersion getPluginRegistry initLibNvInferPlugins"""
 
 LIST_MISSING = """
 import functools, json, sys, tensorrt_bindings
-def exists(name):
-    return functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), tensorrt_bindings)
-print(json.dumps([name for name in sys.argv[1:] if exists(name) is None]))
+def find(name):
+    return functools.reduce(lambda owner, x: getattr(owner, x, None), name.split("."), tensorrt_bindings)
+print(json.dumps([name for name in sys.argv[1:] if find(name) is None]))
 """
 
 

@@ -13,9 +13,10 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from intarsia import connections, fleet, rpc
 from intarsia.errors import ConfigError, IntarsiaError, Unavailable
 from intarsia.metrics import METRICS_KEY
+from intarsia.store import pack_embedding
 from intarsia.tensors import array_from_tensor
 from intarsia.v1.vision_pb2 import InfoRequest
-from tests.support.redis_server import RedisServer
+from tests.support.redis_server import RedisServer, wait_until
 from tests.support.stack import Stack
 from tests.support.vision import Caller, eventually, many_tiles, one_tile, picture, tiny_family
 
@@ -68,7 +69,7 @@ async def test_a_long_pass_keeps_its_lease_and_the_waiter_does_other_work(start_
     assert np.array_equal(waiter.passes[0][0], picture(2))
 
 
-@pytest.mark.parametrize("fault", ["flushed", "damaged", "wrong type", "full", "down"])
+@pytest.mark.parametrize("fault", ["flushed", "damaged", "wrong type", "wrong shape", "full", "down"])
 async def test_a_fault_in_the_cache_costs_a_pass_and_no_answer(start_service, fault):
     with RedisServer("cache", appendonly="no") as cache:
         vision = await start_service(cache_url=cache.url)
@@ -80,6 +81,8 @@ async def test_a_fault_in_the_cache_costs_a_pass_and_no_answer(start_service, fa
             client.flushall()
         if fault == "wrong type":
             client.rpush(key, "x")
+        if fault == "wrong shape":
+            client.set(key, pack_embedding(key, np.zeros((3, 3), np.float32)))
         if fault == "full":
             client.config_set("maxmemory", 1)
         if fault == "down":
@@ -245,3 +248,15 @@ async def test_a_warm_process_loads_no_torch_yields_its_cores_and_exits_on_sigte
         assert process.nice() == os.nice(0) and nices.count(nice) >= 2
         encoder.terminate()
         assert encoder.wait() == 0 and stack.members() == []
+
+
+@pytest.mark.slow
+def test_sigterm_during_a_build_leaves_no_process(tmp_path):
+    with Stack(workers=0, encoders=0, cache_dir=tmp_path) as stack:
+        encoder = stack.add("vision", wait=False)
+        wait_until(lambda: list(tmp_path.glob("artifacts/*.building-*")))
+        wait_until(lambda: psutil.Process(encoder.pid).children())
+        [builder] = psutil.Process(encoder.pid).children()
+        encoder.terminate()
+        assert encoder.wait() == 0
+        wait_until(lambda: not builder.is_running() or builder.status() == psutil.STATUS_ZOMBIE, timeout=3)

@@ -52,7 +52,7 @@ class Flight:
 
     key: str
     pixels: Pixels
-    rows: int
+    shape: tuple[int, int]  # of the embedding
     on_landing: Callable[[], None]  # called when the pixels are no longer needed
     waiters: dict[Caller, Outcome] = field(default_factory=dict)
     distrust_store: bool = False  # the store said that it had the piece, and then gave nothing
@@ -166,7 +166,7 @@ class Batcher:
             await asyncio.sleep(_POLL_SECONDS)
             claim = await self._store.peek(flight.key, self._holder)
         if claim is Claim.STORED:
-            [embedding] = await self._store.get([flight.key])
+            [embedding] = await self._store.get([flight.key], {flight.key: flight.shape})
             if embedding is not None:
                 self._land(flight, Encoded(embedding, stored=True))
                 return
@@ -178,7 +178,7 @@ class Batcher:
             inputs = await asyncio.to_thread(stack_inputs, self._family, [f.pixels for f in flights])
             started = time.perf_counter()
             embeddings = await self._tower.encode(inputs, len(flights))
-            shape = (len(flights), flights[0].rows, self._family.decoder.embedding_width)
+            shape = (len(flights), *flights[0].shape)
             if embeddings.shape != shape:
                 raise IntarsiaError(f"the tower gave the shape {embeddings.shape}, and {shape} was planned")
         except Unavailable as error:

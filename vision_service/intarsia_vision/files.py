@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from weakref import WeakValueDictionary
 
 from PIL import Image
 
@@ -30,6 +31,7 @@ class PlannedPage:
     page: Page
     plan: ImagePlan
     keys: list[str]  # of the plan's pieces
+    shapes: dict[str, tuple[int, int]]  # of their embeddings
 
 
 @dataclass(eq=False)
@@ -88,6 +90,7 @@ class FileReader:
         self._family, self._store, self._queue, self._metrics = family, store, queue, metrics
         self._model = (family.name, family.checkpoint.fingerprint)
         self._fetcher, self._decoder = Fetcher(settings), ImageDecoder(settings)
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def close(self) -> None:
         await self._fetcher.close()
@@ -125,11 +128,17 @@ class FileReader:
 
     async def recall(
         self, content_hash: str, source: ImageSource, precision: str
-    ) -> tuple[list[PlannedPage], set[str]] | None:
-        """The pages of a file decoded before, and those of its keys that are stored."""
+    ) -> tuple[list[PlannedPage], set[str]]:
+        """The file's pages if it was decoded before, and those of its keys that are stored."""
         if found := await self._store.get_layout(self._layout_key(content_hash, source, precision)):
             return [self._plan(page, source, precision) for page in found[0]], found[1]
-        return None
+        return [], set()
+
+    def turn(self, file: File, precision: str) -> asyncio.Lock:
+        """Held while a file is first decoded, so that calls which bring it at once decode it once."""
+        return self._turns.setdefault(
+            self._layout_key(file.content_hash, file.source, precision), asyncio.Lock()
+        )
 
     async def remember(self, file: File, precision: str) -> None:
         key = self._layout_key(file.content_hash, file.source, precision)
@@ -145,7 +154,9 @@ class FileReader:
     def _plan(self, page: Page, source: ImageSource, precision: str) -> PlannedPage:
         plan = self._family.plan_image(page.width, page.height, source.detail, source.max_pixels)
         keys = [embedding_key(page.pixel_hash, piece.steps, self._model, precision) for piece in plan.pieces]
-        return PlannedPage(page, plan, keys)
+        width = self._family.decoder.embedding_width
+        shapes = {key: (piece.rows, width) for key, piece in zip(keys, plan.pieces, strict=True)}
+        return PlannedPage(page, plan, keys, shapes)
 
     def _needed_size(self, source: ImageSource, width: int, height: int) -> tuple[int, int] | None:
         if source.detail == DETAIL_HIGH:

@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, Collection, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 from PIL import Image
 
@@ -59,6 +59,7 @@ class Resolution:
         self._files: Sequence[File] = ()
         self._stored: set[str] = set()
         self._cut: dict[str, Pixels] = {}
+        self._shapes: dict[str, tuple[int, int]] = {}
         self._outcomes: dict[str, Outcome] = {}
         self._bytes_read = self._num_pages = 0
 
@@ -100,7 +101,7 @@ class Resolution:
         keys = dict.fromkeys(key for file in self._files for key in file.keys)
         cached: dict[str, Embeddings | None] = {key: None for key in keys if key in self._stored}
         if include_tensors:
-            values = zip(cached, await self._store.get(list(cached)), strict=True)
+            values = zip(cached, await self._store.get(list(cached), self._shapes), strict=True)
             cached = {key: embedding for key, embedding in values if embedding is not None}
         self._metrics.count("tile_cache_hits", len(cached))
         loop = asyncio.get_running_loop()
@@ -116,7 +117,7 @@ class Resolution:
                     while not outcome.done():
                         if feeder.done():
                             feeder.result()
-                        waited = [outcome] if feeder.done() else [outcome, feeder]
+                        waited: list[asyncio.Future[Any]] = [outcome] if feeder.done() else [outcome, feeder]
                         await asyncio.wait(waited, return_when=asyncio.FIRST_COMPLETED)
                     if isinstance(result := outcome.result(), IntarsiaError):
                         raise file.blame(result)
@@ -127,20 +128,31 @@ class Resolution:
 
     async def _survey(self, file: File) -> None:
         file.validate()
-        recalled: dict[str, list[PlannedPage] | None] = {}
+        recalled: dict[str, list[PlannedPage]] = {}
 
         async def have(content_hash: str) -> bool:
+            """Whether every piece can be had without the file's bytes."""
             if content_hash not in recalled:
                 recalled[content_hash] = await self._recall(content_hash, file)
-            return recalled[content_hash] is not None
+            pages = recalled[content_hash]
+            return bool(pages) and all(self._is_provided(key) for page in pages for key in page.keys)
 
         if file.data is not None or not file.content_hash or not await have(file.content_hash):
             await self._reader.read(file, self._job_id, have)
             self._count_bytes(len(file.data or b""))
-        if await have(file.content_hash):
-            for page in recalled[file.content_hash] or ():
-                self._add_page(file, page)
-            return
+        if not (pages := recalled.get(file.content_hash)):
+            async with self._reader.turn(file, self._precision):
+                if not (pages := await self._recall(file.content_hash, file)):
+                    await self._decode(file)
+        for page in pages:
+            self._add_page(file, page)
+
+    async def _recall(self, content_hash: str, file: File) -> list[PlannedPage]:
+        pages, stored = await self._reader.recall(content_hash, file.source, self._precision)
+        self._stored |= stored
+        return pages
+
+    async def _decode(self, file: File) -> None:
         async with aclosing(self._reader.decode(file, self._precision)) as pictures:
             async for page, image in pictures:
                 self._add_page(file, page)
@@ -151,14 +163,6 @@ class Resolution:
                     await self._cut_from(image, page, sizes)
                 del image  # the decoder stops counting it when the next is asked for
         await self._reader.remember(file, self._precision)
-
-    async def _recall(self, content_hash: str, file: File) -> list[PlannedPage] | None:
-        """The file's pages, if all their pieces can be had without decoding it."""
-        if not (found := await self._reader.recall(content_hash, file.source, self._precision)):
-            return None
-        pages, stored = found
-        self._stored |= stored
-        return pages if all(self._is_provided(key) for page in pages for key in page.keys) else None
 
     def _is_provided(self, key: str) -> bool:
         return key in self._stored or key in self._cut or self._batcher.has(key)
@@ -185,7 +189,8 @@ class Resolution:
 
     async def _feed_from(self, file: File, keys: Sequence[str], unfed: dict[str, None]) -> None:
         """Feed the first of `keys`, as many as the backlog can hold."""
-        sizes, chunk, total = _sizes(file.pages), [], 0
+        sizes, total = _sizes(file.pages), 0
+        chunk: list[str] = []
         for key in dict.fromkeys(keys):
             if chunk and total + sizes[key] > self._backlog.capacity:
                 break
@@ -194,7 +199,7 @@ class Resolution:
         await self._backlog.reserve(total)
         self._reserved += total
         # Someone else may have made them meanwhile.
-        for key, embedding in zip(chunk, await self._store.get(chunk), strict=True):
+        for key, embedding in zip(chunk, await self._store.get(chunk, self._shapes), strict=True):
             if embedding is not None:
                 self._outcomes[key].set_result(Encoded(embedding, stored=True))
                 del unfed[key]
@@ -228,7 +233,9 @@ class Resolution:
                 elif key in unfed and key in self._cut:
                     size = piece_bytes(piece)
                     self._reserved -= size
-                    flight = Flight(key, self._cut[key], piece.rows, partial(self._backlog.release, size))
+                    flight = Flight(
+                        key, self._cut[key], page.shapes[key], partial(self._backlog.release, size)
+                    )
                     self._batcher.submit(flight, self._caller, self._outcomes[key])
                     del unfed[key]
         self._cut.clear()
@@ -242,6 +249,7 @@ class Resolution:
         self._num_pages += bool(file.pages)  # each file's first page is counted from the start
         self._check_pages()
         file.pages.append(page)
+        self._shapes |= page.shapes
 
     def _check_pages(self) -> None:
         if self._num_pages > (limit := self._settings.max_images):

@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import ipaddress
 import logging
+import os
 import signal
 import socket
-from typing import Any
+from typing import Any, NoReturn
 
 import grpc
 import psutil
@@ -24,6 +25,7 @@ from intarsia.queue import JobQueue
 from intarsia.settings import Settings
 from intarsia.store import EmbeddingStore
 from intarsia.v1 import vision_pb2, vision_pb2_grpc
+from intarsia.v1.common_pb2 import DETAIL_LOW
 from intarsia_vision.batcher import Batcher
 from intarsia_vision.files import FileReader
 from intarsia_vision.resolution import Pipeline
@@ -47,18 +49,18 @@ async def serve(settings: Settings) -> None:
     tower = TowerThread(family, settings)
     opening, stopping = asyncio.create_task(tower.open()), asyncio.create_task(stop.wait())
     try:
+        await asyncio.sleep(0)
+        # While the encoder opens: the first plan may load a tokenizer, which the first call should not wait for.
+        family.plan_image(1, 1, DETAIL_LOW, 0)
         await asyncio.wait([opening, stopping], return_when=asyncio.FIRST_COMPLETED)
         if not opening.done():
-            for builder in psutil.Process().children(recursive=True):
-                with contextlib.suppress(psutil.Error):
-                    builder.kill()
-            return
+            _abandon_start()
         opening.result()
         await VisionService(family, settings, tower).run(stopping)
     finally:
         opening.cancel()
         stopping.cancel()
-        tower.close()
+        await tower.close()
 
 
 class VisionService:
@@ -145,6 +147,14 @@ class VisionService:
             log.info("passed over %s: %s", name, passed_over[name])
             self.metrics.count("encoder_fallbacks", encoder=name, reason=passed_over[name].reason[:120])
         self._reported.update(passed_over)
+
+
+def _abandon_start() -> NoReturn:
+    """Exit at once: the opening thread cannot be interrupted, and would go on to build the next encoder."""
+    for builder in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            builder.kill()
+    os._exit(0)
 
 
 def _credentials(settings: Settings) -> grpc.ServerCredentials | None:

@@ -61,15 +61,13 @@ class VisionServicer:
             # In a small cache, this call's later pieces may have pushed out its earlier ones.
             fresh = {key for key, piece in ready.items() if not piece.cached}
             lost = fresh - await self._pipeline.store.present(list(fresh))
-        reply, width = pb.EmbedReply(), self._family.decoder.embedding_width
+        reply = pb.EmbedReply()
         for index, file in enumerate(files):
             for page in file.pages:
                 image = reply.images.add(input=index, content_hash=file.content_hash)
-                for key, piece in zip(page.keys, page.plan.pieces, strict=True):
+                for key in page.keys:
                     tensor = _tensor(ready[key], request.include_tensors or key in lost)
-                    image.pieces.add(
-                        key=key, shape=(piece.rows, width), cached=ready[key].cached, tensor=tensor
-                    )
+                    image.pieces.add(key=key, shape=page.shapes[key], cached=ready[key].cached, tensor=tensor)
         return reply
 
     async def Info(self, request: pb.InfoRequest, context: Context) -> pb.InfoReply:

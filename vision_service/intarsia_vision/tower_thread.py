@@ -26,6 +26,8 @@ from intarsia_vision.encoders.base import Embeddings, Encoder, Inputs, sample_pi
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
+_LAST_PASS_SECONDS = 10
+
 
 class TowerThread:
     encoder: Encoder
@@ -39,14 +41,17 @@ class TowerThread:
         # Done, with the cause, once the thread has hung or died or its device has stopped working.
         self.broken: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         # A daemon, so that a hung pass cannot keep the process from exiting.
-        threading.Thread(target=self._work, name="tower", daemon=True).start()
+        self._thread = threading.Thread(target=self._work, name="tower", daemon=True)
+        self._thread.start()
 
     async def open(self) -> None:
         """Call it before starting other threads: those that appear meanwhile count as the encoder's."""
         await self._call(self._open)
 
-    def close(self) -> None:
+    async def close(self) -> None:
         self._tasks.put(None)
+        if not self.broken.done():  # native code that is still running can crash an exiting interpreter
+            await asyncio.to_thread(self._thread.join, _LAST_PASS_SECONDS)
 
     def mark_broken(self, cause: str) -> None:
         if not self.broken.done():

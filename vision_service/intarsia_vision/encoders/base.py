@@ -73,5 +73,6 @@ def sample_pixels(width: int, height: int, seed: int = 0) -> Pixels:
     """Blocks of colour with some grain: unlike noise alone, it gives the tower distinct rows."""
     random = np.random.default_rng(seed)
     blocks = random.integers(0, 224, (8, 8, 3), np.uint8)
-    picture = blocks[np.arange(height) * 8 // height][:, np.arange(width) * 8 // width]
-    return picture + random.integers(0, 32, picture.shape, np.uint8)
+    picture: Pixels = blocks[np.arange(height) * 8 // height][:, np.arange(width) * 8 // width]
+    picture += random.integers(0, 32, picture.shape, np.uint8)
+    return picture

@@ -45,6 +45,8 @@ def to_tensors(inputs: Inputs, device: str) -> tuple[torch.Tensor, ...]:
 
 def to_numpy(tensor: torch.Tensor) -> Embeddings:
     tensor = tensor.cpu().contiguous()
-    if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
-    return tensor.numpy()
+    is_bf16 = tensor.dtype == torch.bfloat16  # which NumPy itself lacks
+    array: Embeddings = (
+        tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if is_bf16 else tensor.numpy()
+    )
+    return array
