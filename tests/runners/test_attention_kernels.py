@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import subprocess
 import sys
@@ -7,7 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from intarsia.devices import probe_device
 from intarsia_worker.runners.torch import portable_attention
+from intarsia_worker.runners.torch.attention_choice import choose_attention
+from tests.support.random_decoder import SPECS
 from tests.support.triton_checks import LAYOUTS, attention_error
 
 needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="Triton is only built for Linux")
@@ -29,6 +33,21 @@ def run_check(name, **environment):
 def test_portable_attention_matches_dense_attention(layout, gather_slots, monkeypatch):
     monkeypatch.setattr(portable_attention, "GATHER_SLOTS", gather_slots)
     assert attention_error(portable_attention.PortableAttention, layout, torch.float32, "cpu")[0] < 1e-5
+
+
+def test_kernels_that_cannot_launch_give_way_to_portable_attention(caplog):
+    profile = dataclasses.replace(probe_device("cpu"), attention="triton")
+    assert choose_attention(profile, SPECS["grouped"], torch.float32) is portable_attention.PortableAttention
+    assert "the Triton kernels cannot run" in caplog.text
+
+
+@needs_triton
+def test_kernels_that_are_wrong_give_way_to_portable_attention(monkeypatch, caplog):
+    kernels = "intarsia_worker.runners.torch.triton_attention.TritonAttention.__call__"
+    monkeypatch.setattr(kernels, lambda self, layer, queries, keys, values: queries)
+    profile = dataclasses.replace(probe_device("cpu"), attention="triton")
+    assert choose_attention(profile, SPECS["grouped"], torch.float32) is portable_attention.PortableAttention
+    assert "they differ from Torch" in caplog.text
 
 
 @needs_triton

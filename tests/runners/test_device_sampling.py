@@ -94,6 +94,7 @@ def test_cuda_steps_replay_graphs_and_synchronise_once(needs_device):
     spec = SPECS["grouped"]
     runner = TorchRunner(RandomFamily(spec), load_settings(device="cuda"))
     assert runner.static_decode.has_graphs
+    assert runner.attention.__name__.lower().startswith(probe_device("cuda").attention)
     driver, stream = Driver(runner), Stream.random(spec, 50, 0, range(3, 9))
     for count in (30, 1):
         batch = driver.batch((stream, count), logit_rows=[count - 1])

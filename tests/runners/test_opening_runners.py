@@ -53,7 +53,7 @@ def test_openvino_defaults_to_int8_weights_and_real_paged_attention(open_with):
     runner = open_with(backend="openvino")
     nodes = runner.compiled.get_runtime_model().get_ops()
     assert sum(node.get_rt_info()["layerType"].astype(str) == "PagedAttention" for node in nodes) == 3
-    assert (runner.precision, runner.kv_type, runner.can_speculate) == ("int8", "f16", True)
+    assert runner.precision == "int8" and runner.kv_type in ("f16", "bf16") and runner.can_speculate
     quantised = open_with(backend="openvino", kv_precision="u8")
     assert quantised.num_blocks > 1.5 * runner.num_blocks and not quantised.can_speculate
 

@@ -103,9 +103,9 @@ class Stream:
 class Driver:
     """Hands out a runner's blocks in a scattered order, and makes its batches."""
 
-    def __init__(self, runner):
+    def __init__(self, runner, most_blocks=256):
         self.runner = runner
-        self.free = np.random.default_rng(1).permutation(min(runner.num_blocks, 256)).tolist()
+        self.free = np.random.default_rng(1).permutation(min(runner.num_blocks, most_blocks)).tolist()
 
     def batch(self, *chunks, logit_rows=None):
         """Each chunk is (stream, tokens). The streams advance."""

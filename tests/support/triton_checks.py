@@ -64,6 +64,7 @@ def interpret():
     for attention in ("portable", "triton"):
         profile = dataclasses.replace(probe_device("cpu"), attention=attention)
         runner = TorchRunner(RandomFamily(spec), load_settings(kv_cache_mb=1), profile)
+        assert (runner.attention is TritonAttention) == (attention == "triton")
         runner.use_static_decode()
         driver, first, second = (
             Driver(runner),

@@ -87,16 +87,20 @@ class OpenVinoRunner(Runner):
         return logits
 
 
-def _options(settings: Settings, precision: str) -> dict[str, Any]:
+def _options(settings: Settings, weights: str) -> dict[str, Any]:
+    is_exact = "fp32" in (weights, settings.precision) or settings.kv_precision == "f32"
     # Not u8: its keys share scales across a block, so an answer would depend on how the prompt was chunked.
-    kv_type = "f32" if precision == "fp32" else "f16"
+    kv_type = "f32" if is_exact else "f16"
     options: dict[str, Any] = {
         "PERFORMANCE_HINT": "LATENCY",
         "KV_CACHE_PRECISION": kv_type if settings.kv_precision == "auto" else settings.kv_precision,
     }
-    if precision == "fp32":  # or it would compute in 16 bits wherever the hardware can
+    if is_exact:  # or it would compute in 16 bits wherever the hardware can
         options["INFERENCE_PRECISION_HINT"] = "f32"
     if settings.openvino_device == "CPU":
-        # Pinned threads would fight the encoder's for the same cores.
-        options |= {"ENABLE_CPU_PINNING": False, "INFERENCE_NUM_THREADS": settings.threads or allowed_cores()}
+        options |= {
+            "INFERENCE_NUM_THREADS": settings.threads or allowed_cores(),
+            "ENABLE_CPU_PINNING": False,  # pinned threads would fight the encoder's for the same cores
+            "ENABLE_HYPER_THREADING": True,  # or it would use half of a virtual machine's cores
+        }
     return options

@@ -1,8 +1,7 @@
 """The decoder's weights and KV pool on one device."""
 
 import math
-from collections.abc import Callable, Sequence
-from pkgutil import resolve_name
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,26 +11,22 @@ from torch import Tensor
 
 from intarsia.models.base import Family
 from intarsia_worker.runners.base import StepBatch
-from intarsia_worker.runners.decoder import Attention, Decoder
+from intarsia_worker.runners.decoder import Decoder
 from intarsia_worker.runners.memory import untouched_zeros
+from intarsia_worker.runners.torch.attention_choice import AttentionKind
 from intarsia_worker.runners.torch.paging import BLOCK_SIZE, Paging, paging_of, upload
 from intarsia_worker.runners.weights import weight_parts, weight_shapes
 
-_ATTENTIONS = {
-    "portable": "intarsia_worker.runners.torch.portable_attention:PortableAttention",
-    "triton": "intarsia_worker.runners.torch.triton_attention:TritonAttention",
-}
 _COPY_ITEMS = 2**22  # weights are converted this many at a time
 
 
 class PagedModel:
-    def __init__(self, decoder: Decoder, attention: str) -> None:
+    def __init__(self, decoder: Decoder, attention: AttentionKind) -> None:
         self.decoder = decoder
         self.attention = attention
         self.embedding = decoder.weights["embedding"]
         self.device = self.embedding.device
         self.pool = self.embedding.new_empty(0)
-        self._attention: Callable[[Tensor, Paging, int], Attention] = resolve_name(_ATTENTIONS[attention])
 
     def allocate_pool(self, num_blocks: int) -> None:
         spec, dtype = self.decoder.spec, self.embedding.dtype
@@ -61,7 +56,7 @@ class PagedModel:
     ) -> Tensor:
         """[tokens, hidden_size] in and out."""
         angles, scales = rotation[:, None, :-1], rotation[:, None, -1:]
-        attend = self._attention(self.pool, paging, self.decoder.spec.num_heads)
+        attend = self.attention(self.pool, paging, self.decoder.spec.num_heads)
         states = self.decoder.hidden_states(
             hidden[:, None], angles.cos(), angles.sin(), scales, deepstack, attend
         )

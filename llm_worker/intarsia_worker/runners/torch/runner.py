@@ -13,6 +13,7 @@ from intarsia.settings import Settings
 from intarsia.tensors import FloatArray
 from intarsia_worker.runners.base import Runner, StepBatch
 from intarsia_worker.runners.sizing import kv_block_bytes, kv_pool_blocks
+from intarsia_worker.runners.torch.attention_choice import choose_attention
 from intarsia_worker.runners.torch.model import PagedModel, load_decoder
 from intarsia_worker.runners.torch.paging import BLOCK_SIZE
 from intarsia_worker.runners.torch.sampling import sample_on_device
@@ -43,7 +44,8 @@ class TorchRunner(Runner):
         try:
             with torch.inference_mode(), profile.selected():
                 decoder = load_decoder(family, dtype, torch.device(profile.torch_device))
-                self._model = PagedModel(decoder, profile.attention)
+                self.attention = choose_attention(profile, spec, dtype)
+                self._model = PagedModel(decoder, self.attention)
                 spare = None if profile.is_cpu else self._spare_bytes(settings, wants_graphs) - block_bytes
                 self.num_blocks = kv_pool_blocks(settings, block_bytes, BLOCK_SIZE, spare)
                 self._model.allocate_pool(self.num_blocks + 1)  # the last takes the static path's padding

@@ -12,6 +12,7 @@ from intarsia.devices import DeviceProfile, first_line
 from intarsia_worker.runners.base import StepBatch
 from intarsia_worker.runners.torch.model import PagedModel, rotation_of
 from intarsia_worker.runners.torch.paging import BLOCK_SIZE, Paging, block_table, stage, token_places, upload
+from intarsia_worker.runners.torch.portable_attention import PortableAttention
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +87,7 @@ class StaticDecode:
         return self._logits.index_select(0, upload(batch.logit_rows, device))
 
     def _context_bucket(self, context: int) -> int:
-        if self._model.attention == "triton":  # its kernel reads each length on the device
+        if self._model.attention is not PortableAttention:  # the kernel reads each length on the device
             return self._longest_context
         return min(max(_SHORTEST_CONTEXT, 1 << (context - 1).bit_length()), self._longest_context)
 
