@@ -15,7 +15,7 @@ LEAST_LOGPROB = -9999.0
 _ROLE = b'{"index":%d,"delta":{"role":"assistant","content":""},"logprobs":null,"finish_reason":null}'
 
 
-class HttpError(IntarsiaError):
+class HttpError(errors.InvalidRequest):
     """A refusal that exists only over HTTP, so it has no class of its own among the shared errors."""
 
     def __init__(self, status: int, name: str, message: str, param: str = "") -> None:

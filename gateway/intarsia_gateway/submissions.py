@@ -52,8 +52,8 @@ def _image_source(
         image, max_pixels = part.image_url.url, max_pixels or part.max_pixels
     elif (data := part.file.file_data) is not None:
         image = data if is_data_url(data) else f"data:;base64,{data}"
-    elif part.file.file_id in files:
-        image = files[part.file.file_id]
+    elif (stored := files.get(part.file.file_id or "")) is not None:
+        image = stored
     else:
         raise InvalidRequest(f"no file has the id {part.file.file_id!r}", "messages")
     detail, max_pixels = options.detail or request.detail, max_pixels or request.max_pixels

@@ -20,7 +20,7 @@ from tests.support.redis_server import wait_until
 
 CHAT = "/v1/chat/completions"
 # The tiny model never stops by itself, so this many choices run until they are cancelled.
-ENDLESS = {"max_tokens": 4000, "n": 8}
+ENDLESS = {"max_tokens": 4000, "n": 16}
 
 
 def picture(seed, size=(64, 64)):

@@ -9,10 +9,11 @@ import sys
 import pytest
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
 
-from intarsia.errors import InvalidRequest
+from intarsia.errors import InvalidRequest, error_from_code
 from intarsia.settings import load_settings
 from intarsia_gateway.batch.lines import LineSplitter
 from intarsia_gateway.chat_request import ChatRequest
+from intarsia_gateway.completions import error_json, status_of
 from intarsia_gateway.json_input import MAX_VALUES, parse_object, validate
 from intarsia_gateway.submissions import build_submission
 from tests.gateway.calls import chat, image_part, user
@@ -142,6 +143,11 @@ def test_batch_lines_keep_their_numbers_however_the_file_is_saved_and_chunked(en
         lines = [line for at in range(7) for line in splitter.feed(data[cuts[at] : cuts[at + 1]])]
         found = [(line.number, parse_object(line.data, 8)) for line in lines + splitter.finish()]
         assert found == [(2, {"a": "é\u2028"}), (5, {"b": "😀"}), (6, {"c": 3})]
+
+
+def test_a_workers_internal_error_reaches_the_client_with_its_cause():
+    error = error_from_code("internal_error", "the runner failed")
+    assert (status_of(error), error_json(error)["message"]) == (500, "the runner failed")
 
 
 def test_the_gateway_loads_no_inference_library_and_its_converters_no_server():

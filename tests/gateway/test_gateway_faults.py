@@ -1,19 +1,13 @@
 """What a client sees while processes stall, die and restart."""
 
-import resource
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from contextlib import ExitStack
 
 import openai
 import pytest
 
-from intarsia.connections import queue_redis
-from intarsia.fleet import Announcer
-from intarsia.metrics import Metrics
 from tests.gateway.calls import (
     CHAT,
-    ENDLESS,
     answer,
     batch_file,
     batch_results,
@@ -30,9 +24,7 @@ from tests.gateway.calls import (
     send_raw,
     start_batch,
     stream,
-    unfinished_job,
     wait_for_batch,
-    wait_for_job,
 )
 from tests.support.redis_server import wait_until
 from tests.support.stack import Stack
@@ -55,23 +47,6 @@ def http(stack):
         yield client
 
 
-def announced(redis, model):
-    """A worker's presence alone, so that its jobs stay queued."""
-    announcer = Announcer(redis, "worker", model, {}, Metrics())
-    announcer.member = replace(announcer.member, id=f"worker@{model}:1")
-    return announcer
-
-
-@contextmanager
-def descriptors(count):
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, count), hard))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
-
-
 def test_a_slow_image_gets_headers_and_keep_alives_and_then_its_error_as_an_event(stack):
     with held_origin(b"not an image") as origin:
         chunks = openai_client(stack.gateways[0]).chat.completions.create(
@@ -86,12 +61,12 @@ def test_a_slow_image_gets_headers_and_keep_alives_and_then_its_error_as_an_even
 
 
 def test_the_official_client_reads_on_through_keep_alives_between_tokens(stack, http):
-    gateway, worker, request = stack.gateways[0], stack.workers[0], chat(max_tokens=400)
+    gateway, worker, request = stack.gateways[0], stack.workers[0], chat(max_tokens=200)
     chunks = openai_client(gateway).chat.completions.create(**request, stream=True)
-    first = next(chunks)
+    next(chunks)
     worker.pause()
     try:
-        with send_raw(gateway, path=f"/v1/jobs/{first.id}/events", headers=["Last-Event-ID: 999"]) as clock:
+        with send_raw(gateway, chat(stream=True)) as clock:
             for _ in range(4):
                 read_until(clock, b": keep-alive")
     finally:
@@ -178,56 +153,3 @@ def test_a_batch_gives_one_result_for_each_line_though_the_whole_stack_is_killed
             assert line["response"]["body"]["choices"][0]["message"]["content"] == answer(http, good[name])
     with stack.queue.client() as redis:
         assert all(redis.ttl(key) > 0 for key in redis.scan_iter("*{files}*"))
-
-
-async def test_with_several_models_a_name_must_match_and_never_falls_to_another_model(lone_gateway):
-    stack = lone_gateway(worker_grace_seconds=0, stranded_seconds=0)
-    with http_client(stack.gateways[0]) as http:
-        async with queue_redis(stack.settings) as redis, announced(redis, "small"):
-            async with announced(redis, "large"):
-                assert [model["id"] for model in http.get("/v1/models").json()["data"]] == ["large", "small"]
-                error = error_of(http.post(CHAT, json=chat()), 404)
-                assert error["code"] == "model_not_found" and "large, small" in error["message"]
-                queued = send_raw(stack.gateways[0], chat(model="large"))
-                job_id = unfinished_job(stack, "large")
-            with queued:
-                assert read_until(queued, b"no worker").startswith(b"HTTP/1.1 503")
-            assert http.get(f"/v1/jobs/{job_id}").json()["status"] == "cancelled"
-            assert "large" in error_of(http.post(CHAT, json=chat(model="large")), 503)["message"]
-
-
-@pytest.mark.parametrize("streamed", [False, True])
-async def test_a_full_queue_is_a_429_until_a_queued_client_leaves(lone_gateway, streamed):
-    """Field case 23, while queued."""
-    stack = lone_gateway(max_queued_jobs=1)
-    with http_client(stack.gateways[0]) as http:
-        async with queue_redis(stack.settings) as redis, announced(redis, stack.model):
-            with send_raw(stack.gateways[0], chat(**ENDLESS, stream=streamed)):
-                job_id = unfinished_job(stack, stack.model)
-                refused = http.post(CHAT, json=chat(stream=streamed))
-                assert (error_of(refused, 429)["code"], refused.headers["retry-after"]) == ("queue_full", "1")
-            wait_for_job(http, job_id, "cancelled")
-            assert http.post("/v1/jobs", json=chat()).status_code == 202
-
-
-async def test_a_thousand_open_streams_share_a_few_redis_connections(lone_gateway):
-    stack = lone_gateway(header_wait_seconds=0, worker_grace_seconds=600, stranded_seconds=600)
-    gateway = stack.gateways[0]
-    with descriptors(2048), ExitStack() as opened, stack.queue.client() as observer:
-        async with queue_redis(stack.settings) as redis, announced(redis, stack.model) as worker:
-            streams = []
-            for number in range(1000):
-                if number % 50 == 0:
-                    await worker.beat()
-                streams.append(opened.enter_context(send_raw(gateway, chat(stream=True))))
-            heads = [read_until(connection, b": keep-alive") for connection in streams]
-            assert all(head.startswith(b"HTTP/1.1 200") for head in heads)
-            assert observer.info("clients")["connected_clients"] < 50
-            with http_client(gateway) as http:
-                for head in heads[::100]:
-                    job_id = head.partition(b"x-request-id: ")[2].split()[0].decode()
-                    http.post(f"/v1/jobs/{job_id}/cancel")
-            for connection in streams[::100]:
-                read_until(connection, b'"code":"cancelled"')
-        opened.close()
-        wait_until(lambda: stack.metric("intarsia_open_streams") == 0, interval=0.1)

@@ -112,7 +112,7 @@ def test_cancelling_ends_the_stream_with_an_error_event(http):
 @pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.parametrize("stage", ["fetch", "decode"])
 def test_a_client_that_leaves_cancels_its_job_and_frees_its_blocks(tiny_stack, http, stage, streamed):
-    """Field case 23. test_gateway_faults.py leaves while the job is queued."""
+    """Field case 23. test_queued_requests.py leaves while the job is queued."""
     with held_origin(file_of(picture(21))) as origin:
         request = chat(image_part(origin.url), **ENDLESS, stream=streamed)
         with send_raw(tiny_stack.gateways[0], request):
@@ -120,6 +120,7 @@ def test_a_client_that_leaves_cancels_its_job_and_frees_its_blocks(tiny_stack, h
             assert origin.asked.wait(60)
             if stage == "decode":
                 origin.release.set()
+                wait_until(lambda: http.get(f"/v1/jobs/{job_id}").json()["usage"]["completion_tokens"])
                 wait_until(
                     lambda: (
                         tiny_stack.metric("intarsia_kv_blocks_free") < tiny_stack.metric("intarsia_kv_blocks")

@@ -10,6 +10,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.gateway.calls import (
+    ENDLESS,
     answer,
     chat,
     data_url,
@@ -119,7 +120,8 @@ def test_images_are_dropped_pasted_and_linked_and_escape_stops_the_job(page, htt
         page.get_by_role("button", name="Link").press("Enter")
         page.keyboard.type(origin.url + "\n")
         expect(page.locator("#attachments li")).to_have_count(3)
-        page.get_by_label("Max tokens").fill("3900")
+        endless = {"max_completion_tokens": None, **ENDLESS}
+        page.route("**/completions", lambda r: r.continue_(post_data=r.request.post_data_json | endless))
         page.get_by_label("Message").fill("Go on for ever.")
         with page.expect_response("**/chat/completions") as sent:
             page.keyboard.press("Enter")

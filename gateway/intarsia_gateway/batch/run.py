@@ -22,7 +22,7 @@ from intarsia_gateway.batch.lines import (
     unanswered_line,
 )
 from intarsia_gateway.bodies import off_loop_if_large
-from intarsia_gateway.completions import HttpError, completion_json
+from intarsia_gateway.completions import completion_json
 from intarsia_gateway.context import Gateway
 from intarsia_gateway.submissions import build_submission
 
@@ -87,7 +87,7 @@ class BatchRun:
                     line = await self._parse(raw)
                     try:
                         job_id, model = await self._submit(position, line, len(raw.data))
-                    except (InvalidRequest, HttpError, Conflict) as error:
+                    except (InvalidRequest, Conflict) as error:
                         await self._store.record_error(self._id, position, failed_line(line.custom_id, error))
                         window.release()
                     else:
