@@ -149,7 +149,7 @@ class EmbeddingStore:
     async def get(
         self, keys: Sequence[str], shapes: Mapping[str, tuple[int, int]] | None = None
     ) -> list[FloatArray | None]:
-        """Each [rows, width] embedding, or None. A value that is unreadable, or not of its shape, is deleted."""
+        """Each [rows, width] embedding, or None. A value that is damaged or of the wrong shape is deleted."""
         if not keys:
             return []
         read = self._redis.mget_nonatomic if self._clustered else self._redis.mget

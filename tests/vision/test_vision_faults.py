@@ -204,7 +204,7 @@ async def test_with_a_certificate_it_speaks_only_tls(start_service, tmp_path):
         (authority.cert_pem, *issued.cert_chain_pems, issued.private_key_pem), paths.values(), strict=True
     ):
         blob.write_to_path(path)
-    vision = await start_service(grpc_token="sesame", **paths)
+    vision = await start_service(**paths)
     assert len(await vision.embed(one_tile(1))) == 1
     async with grpc.aio.insecure_channel(vision.service.address) as channel:
         with pytest.raises(Unavailable):

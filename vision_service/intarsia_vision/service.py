@@ -50,7 +50,7 @@ async def serve(settings: Settings) -> None:
     opening, stopping = asyncio.create_task(tower.open()), asyncio.create_task(stop.wait())
     try:
         await asyncio.sleep(0)
-        # While the encoder opens: the first plan may load a tokenizer, which the first call should not wait for.
+        # The first plan may load a tokenizer: better while the encoder opens than in the first call.
         family.plan_image(1, 1, DETAIL_LOW, 0)
         await asyncio.wait([opening, stopping], return_when=asyncio.FIRST_COMPLETED)
         if not opening.done():
