@@ -5,19 +5,19 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from intarsia.kernels.library import source_digest
 from intarsia.models.base import DecoderSpec, rope_frequencies
 from intarsia_worker.runners.base import StepBatch
 
 
 class RandomDecoder:
-    """The part of a Family that a runner reads. `outlier` multiplies one channel of every norm."""
+    """The part of a Family that a runner reads."""
 
-    def __init__(self, outlier=1.0, **shape):
+    def __init__(self, **shape):
         sizes = {"vocab_size": 300, "hidden_size": 128, "intermediate_size": 192, "num_layers": 2}
         heads = {"num_heads": 4, "num_kv_heads": 2, "head_size": 64}
         self.decoder = DecoderSpec(**sizes | heads | shape, norm_eps=1e-5, rope_base=1e4, max_positions=4096)
-        self.outlier = outlier
-        self.checkpoint = SimpleNamespace(fingerprint=f"random-{outlier}")
+        self.checkpoint = SimpleNamespace(fingerprint=source_digest(__file__))
 
     def __reduce__(self):
         # The artifact's builder runs in a process that cannot import the tests.
@@ -31,11 +31,8 @@ class RandomDecoder:
         def matrix(rows, columns, scale=1.0):
             return (random.standard_normal((rows, columns)) * scale / columns**0.5).astype(np.float32)
 
-        def gains(size, outlier=1.0):
-            return (random.uniform(0.5, 1.5, size) * np.r_[outlier, np.ones(size - 1)]).astype(np.float32)
-
-        def after_norm(rows):
-            return matrix(rows, hidden) / np.r_[self.outlier, np.ones(hidden - 1)].astype(np.float32)
+        def gains(size):
+            return random.uniform(0.5, 1.5, size).astype(np.float32)
 
         yield "embed_tokens.weight", matrix(spec.vocab_size, hidden, hidden**0.5)
         yield "norm.weight", gains(hidden)
@@ -43,20 +40,20 @@ class RandomDecoder:
             yield "lm_head.weight", matrix(spec.vocab_size, hidden)
         for layer in range(spec.num_layers):
             at = f"layers.{layer}."
-            yield at + "input_layernorm.weight", gains(hidden, self.outlier)
+            yield at + "input_layernorm.weight", gains(hidden)
             for part, heads in zip(
                 "qkv", (spec.num_heads, spec.num_kv_heads, spec.num_kv_heads), strict=True
             ):
-                yield f"{at}self_attn.{part}_proj.weight", after_norm(heads * spec.head_size)
+                yield f"{at}self_attn.{part}_proj.weight", matrix(heads * spec.head_size, hidden)
                 if spec.qkv_bias:
                     yield f"{at}self_attn.{part}_proj.bias", gains(heads * spec.head_size) - 1
                 if spec.qk_norm and part != "v":
                     yield f"{at}self_attn.{part}_norm.weight", gains(spec.head_size)
             yield at + "self_attn.o_proj.weight", matrix(hidden, spec.num_heads * spec.head_size, 2)
-            yield at + "mlp.gate_proj.weight", after_norm(inner)
-            yield at + "mlp.up_proj.weight", after_norm(inner)
+            yield at + "mlp.gate_proj.weight", matrix(inner, hidden)
+            yield at + "mlp.up_proj.weight", matrix(inner, hidden)
             yield at + "mlp.down_proj.weight", matrix(hidden, inner)
-            yield at + "post_attention_layernorm.weight", gains(hidden, self.outlier)
+            yield at + "post_attention_layernorm.weight", gains(hidden)
 
 
 @dataclass

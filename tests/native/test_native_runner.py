@@ -1,4 +1,6 @@
 import gc
+import subprocess
+import sys
 import threading
 from dataclasses import replace
 
@@ -19,17 +21,11 @@ from tests.native.native_reference import (
 
 pytestmark = pytest.mark.skipif(not host_targets(), reason="this CPU cannot run the native kernels")
 
-INT8_ERROR = 0.05  # a wrong mask, bias or rotation gives over 0.2
+INT8_ERROR = 0.05
 
 
-@pytest.fixture(scope="module")
-def open_native(tmp_path_factory):
-    cache_dir = tmp_path_factory.mktemp("native")
-
-    def open_runner(family, threads=2, target=None):
-        return NativeRunner(family, Settings(cache_dir=cache_dir, threads=threads, kv_cache_mb=16), target)
-
-    return open_runner
+def open_native(family, threads=2, target=None):
+    return NativeRunner(family, Settings(threads=threads, kv_cache_mb=16), target)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +44,7 @@ def open_native(tmp_path_factory):
     ],
     ids=["plain", "one-kv-head", "ragged-deepstack", "wide-mlp"],
 )
-def test_prefill_and_decode_match_fp32(open_native, shape):
+def test_prefill_and_decode_match_fp32(shape):
     family = RandomDecoder(**shape)
     runner, prompt = open_native(family), random_prompt(family.decoder, 110, 1, range(9))
     edges = [0, 101, 102, 103, 110]
@@ -56,14 +52,14 @@ def test_prefill_and_decode_match_fp32(open_native, shape):
     assert worst_row_error(np.concatenate(logits), reference_logits(family, prompt)) < INT8_ERROR
 
 
-def test_a_long_prompt_matches_fp32(open_native):
+def test_a_long_prompt_matches_fp32():
     family = RandomDecoder()
     prompt = random_prompt(family.decoder, 1100, 2, range(70))
     logits = open_native(family).logits(batch_of((prompt, 0, 1100)))
     assert worst_row_error(logits, reference_logits(family, prompt)) < INT8_ERROR
 
 
-def test_every_instruction_set_of_this_cpu_gives_the_same_logits(open_native):
+def test_every_instruction_set_of_this_cpu_gives_the_same_logits():
     family = RandomDecoder()
     batch = batch_of((random_prompt(family.decoder, 47, 3, range(3)), 0, 47))
     expected = open_native(family).logits(batch)
@@ -72,7 +68,7 @@ def test_every_instruction_set_of_this_cpu_gives_the_same_logits(open_native):
 
 
 @pytest.mark.parametrize("threads", [1, 2, 7])
-def test_a_row_does_not_depend_on_its_batch_its_chunk_or_the_threads(open_native, threads):
+def test_a_row_does_not_depend_on_its_batch_its_chunk_or_the_threads(threads):
     family, random = RandomDecoder(), np.random.default_rng(threads)
     lengths = [1, 16, 17, 90, 530]
     prompts = [random_prompt(family.decoder, n, n, range(40 * i, 40 * i + 40)) for i, n in enumerate(lengths)]
@@ -88,7 +84,7 @@ def test_a_row_does_not_depend_on_its_batch_its_chunk_or_the_threads(open_native
         done = [stops.get(i, count) for i, count in enumerate(done)]
 
 
-def test_only_the_wanted_logits_are_returned(open_native):
+def test_only_the_wanted_logits_are_returned():
     family = RandomDecoder()
     runner, batch = open_native(family), batch_of((random_prompt(family.decoder, 30, 4, range(2)), 0, 30))
     expected = runner.logits(batch).copy()
@@ -97,7 +93,7 @@ def test_only_the_wanted_logits_are_returned(open_native):
         np.testing.assert_array_equal(logits, expected[rows])
 
 
-def test_a_nan_embedding_harms_neither_its_neighbours_nor_the_next_user_of_its_blocks(open_native):
+def test_a_nan_embedding_harms_neither_its_neighbours_nor_the_next_user_of_its_blocks():
     family = RandomDecoder(
         hidden_size=72, intermediate_size=100, head_size=24, qk_norm=True, deepstack_layers=2
     )
@@ -113,7 +109,7 @@ def test_a_nan_embedding_harms_neither_its_neighbours_nor_the_next_user_of_its_b
     )
 
 
-def test_blocks_outside_the_pool_are_refused(open_native):
+def test_blocks_outside_the_pool_are_refused():
     family = RandomDecoder()
     runner = open_native(family)
     for blocks, cause in (([0, runner.num_blocks], "outside"), ([-1, 0], "outside"), ([0], "fewer blocks")):
@@ -121,12 +117,12 @@ def test_blocks_outside_the_pool_are_refused(open_native):
             runner.logits(batch_of((random_prompt(family.decoder, 20, 6, blocks), 0, 20)))
 
 
-def test_heads_that_are_too_wide_are_refused(open_native):
+def test_heads_that_are_too_wide_are_refused():
     with pytest.raises(ConfigError, match="heads have 512 values"):
         open_native(RandomDecoder(head_size=512))
 
 
-def test_a_dropped_runner_ends_its_threads(open_native):
+def test_a_dropped_runner_ends_its_threads():
     before = set(threading.enumerate())
     runner = open_native(RandomDecoder(), threads=3)
     assistants = set(threading.enumerate()) - before
@@ -134,3 +130,21 @@ def test_a_dropped_runner_ends_its_threads(open_native):
     gc.collect()
     assert len(assistants) == 2
     assert not any(thread.is_alive() for thread in assistants)
+
+
+@pytest.mark.slow
+def test_the_native_path_loads_no_other_inference_library(tiny_model):
+    script = f"""
+import sys
+from intarsia.models import load_family
+from intarsia.settings import Settings
+from intarsia_vision.encoders import open_encoder
+from intarsia_worker.runners import open_runner
+
+settings = Settings(model={str(tiny_model)!r}, device="cpu")
+family = load_family(settings)
+print(open_encoder(family, settings)[0].name, open_runner(family, settings).name)
+print(*{{"torch", "transformers", "openvino"}} & set(sys.modules))
+"""
+    output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert output.split() == ["native", "native"]

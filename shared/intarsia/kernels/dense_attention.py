@@ -10,6 +10,7 @@ each column's sum in place of a bias.
 """
 
 import math
+import operator
 from collections.abc import Callable, Iterator
 from functools import reduce
 
@@ -106,7 +107,7 @@ def _bundle(bundles: Bytes, head: Value, token: Value, start: Value, rows: Value
 
 
 def _pack_quad(levels: list[Value]) -> Value:
-    return reduce(Value.__or__, [level << 8 * index for index, level in enumerate(levels)])
+    return reduce(operator.or_, [level << 8 * index for index, level in enumerate(levels)])
 
 
 class _Run:

@@ -45,7 +45,7 @@ def pack_weights(blocks: Matrix, weights: NDArray[Any]) -> None:
     inputs = padded(weights.shape[1])
     for index in range(len(blocks)):
         source = weights[index * GROUP : (index + 1) * GROUP]
-        rows = np.zeros((GROUP, inputs), np.float32)
+        rows: NDArray[Any] = np.zeros((GROUP, inputs), np.float32)
         rows[: len(source), : source.shape[1]] = source
         rows = (rows.reshape(-1, GROUP) @ (MIXER / GROUP)).reshape(GROUP, inputs)
         scales = np.maximum(np.abs(rows).max(axis=1), 1e-30) / 127

@@ -1,0 +1,93 @@
+import threading
+import time
+
+import numpy as np
+import pytest
+
+from intarsia.kernels.formats import GROUP, MIXER, RECORD_BYTES, block_type, pack_weights
+from intarsia.kernels.library import load_library
+from intarsia.kernels.products import Finish
+from intarsia.kernels.program import Program, Team
+from intarsia.kernels.rows import add_rows, layer_norm
+from intarsia.kernels.targets import best_target, host_targets
+from intarsia.settings import Settings
+
+pytestmark = pytest.mark.skipif(not host_targets(), reason="this CPU cannot run the native kernels")
+
+RECORD = np.dtype([("levels", np.int8, GROUP), ("scale", np.float32), ("offset", np.int32)])
+
+
+@pytest.fixture
+def library():
+    return load_library(Settings().cache_dir, best_target())
+
+
+def add_quantise(program, rows):
+    records = np.zeros((rows.shape[1] // GROUP, len(rows), RECORD_BYTES), np.int8)
+    shape = {"width": rows.shape[1], "size": rows.shape[1], "rows": len(rows)}
+    program.add(layer_norm, len(rows), 4, source=rows, picks=None, affine=None, eps=0.0, out=records, **shape)
+    return records
+
+
+def counting_program(library, steps):
+    """Each step adds a row of ones to `first`, then `first` to `second`: any disorder changes `second`."""
+    program, picks = Program(library), np.arange(13, dtype=np.int32)
+    ones, first, second = np.ones((13, 16), np.float32), *np.zeros((2, 13, 16), np.float32)
+    for step in range(steps):
+        program.add(add_rows, 13, 1 + step % 13, source=ones, out=first, picks=picks, width=16)
+        program.add(add_rows, 0, 1, source=ones, out=first, picks=picks, width=16)
+        program.add(add_rows, 13, 2, source=first, out=second, picks=picks[::-1].copy(), width=16)
+    return program, first, second
+
+
+def test_an_outlier_costs_its_group_little_precision(library):
+    rows = np.random.default_rng(0).standard_normal((50, GROUP), np.float32)
+    rows[:, 5] = 100
+    program = Program(library)
+    records = add_quantise(program, rows).view(RECORD).ravel()
+    Team(library, 1).run(program, {})
+    restored = records["levels"] * records["scale"][:, None] @ MIXER.T / GROUP
+    plain_rounding_error = 100 / 127 / 12**0.5
+    assert (restored - rows).std() < plain_rounding_error / 5
+
+
+@pytest.mark.parametrize("target", host_targets(), ids=lambda target: target.name)
+def test_products_of_the_largest_levels_do_not_saturate(target):
+    library, signs = load_library(Settings().cache_dir, target), np.array([[1], [-1], [0]], np.float32)
+    rows = signs * np.tile(MIXER.sum(1), 3)  # which mixes to one value in every place
+    matrix, out = np.zeros(1, block_type(3 * GROUP)), np.zeros((3, GROUP), np.float32)
+    pack_weights(matrix, rows)
+    program = Program(library)
+    program.multiply(add_quantise(program, rows), 3, matrix, Finish.STORE, out)
+    Team(library, 1).run(program, {})
+    np.testing.assert_allclose(out[:, :3], rows @ rows.T, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("threads", [2, 5, 32])
+def test_every_task_runs_once_and_in_order(library, threads):
+    team, (program, first, second) = Team(library, threads), counting_program(library, 100)
+    for _ in range(100):
+        first[:] = second[:] = 0
+        team.run(program, {})
+        assert (second == 100 * 101 / 2).all()
+
+
+def test_a_program_finishes_though_no_assistant_ever_wakes(library):
+    team, (program, _, second) = Team(library, 4), counting_program(library, 10)
+    team.close()
+    team.run(program, {})
+    assert (second == 10 * 11 / 2).all()
+
+
+@pytest.mark.skipif(not hasattr(time, "pthread_getcpuclockid"), reason="needs each thread's CPU clock")
+def test_assistants_sleep_between_programs(library):
+    before = set(threading.enumerate())
+    team = Team(library, 2)
+    (assistant,) = set(threading.enumerate()) - before
+    team.run(counting_program(library, 10)[0], {})
+    clock = time.pthread_getcpuclockid(assistant.ident)
+    readings = [-1, time.clock_gettime_ns(clock)]
+    while readings[-1] != readings[-2]:
+        assert len(readings) < 100, "the assistant keeps running"
+        time.sleep(0.1)
+        readings.append(time.clock_gettime_ns(clock))
