@@ -95,6 +95,15 @@ def test_with_a_named_redis_it_starts_none(tmp_path, redis_url):
     assert not (tmp_path / "data").exists()
 
 
+@pytest.mark.slow
+def test_on_an_accelerator_workers_wait_for_the_other_roles(tmp_path, tiny_model):
+    flags = ("--device=cuda:99", "--encoders=0", "--model", tiny_model, "--data-dir", tmp_path)
+    result = run("serve", *FREE_PORTS, *flags)
+    *earlier, last = result.stderr.splitlines()
+    assert any("gateway: listening" in line for line in earlier)
+    assert (result.returncode, last.startswith("intarsia: --device cuda:99")) == (1, True)
+
+
 PARENT = """
 import sys, time
 from intarsia_cli.local.processes import Child, Nursery

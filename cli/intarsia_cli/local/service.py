@@ -31,6 +31,19 @@ def plan_services(settings: Settings, with_gateway: bool) -> list[tuple[str, Set
     return [*plan, ("gateway", settings)] if with_gateway else plan
 
 
+def workers_take_free_memory(settings: Settings) -> bool:
+    """Whether KV pools may fill an accelerator. Told without torch, which the supervisor never loads."""
+    if settings.kv_cache_mb or settings.device == "cpu" or settings.backend in ("native", "openvino"):
+        return False
+    if settings.device != "auto":
+        return True
+    from importlib.metadata import version
+
+    from intarsia.devices import _has_driver
+
+    return (_has_driver("cuda") or _has_driver("xpu")) and not version("torch").endswith("+cpu")
+
+
 def _share_cores(settings: Settings, processes: int) -> Settings:
     """Each role divides all the cores among its own processes, so it can use what the other leaves idle."""
     if settings.threads is not None or processes == 1:

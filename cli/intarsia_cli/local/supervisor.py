@@ -16,7 +16,7 @@ from intarsia_cli.local.processes import Child, Nursery, free_port
 from intarsia_cli.local.progress import reporting_builds
 from intarsia_cli.local.redis_binary import ensure_redis
 from intarsia_cli.local.redis_server import EmbeddedRedis, cache_options, queue_options
-from intarsia_cli.local.service import Service, plan_services
+from intarsia_cli.local.service import Service, plan_services, workers_take_free_memory
 
 if TYPE_CHECKING:
     from intarsia.fleet import Member
@@ -54,12 +54,22 @@ class LocalStack:
     async def start(self) -> None:
         if not self.settings.redis_url:
             await self._start_redises()
-        for role, settings in plan_services(self.settings, with_gateway=self._serving):
-            number = 1 + sum(service.role == role for service in self._services)
-            self._services.append(Service(self._nursery, role, number, settings))
-            self._services[-1].start()
+        waves = [plan := plan_services(self.settings, with_gateway=self._serving)]
+        if workers_take_free_memory(self.settings):
+            # The encoders' weights must be on the device before a worker measures what is free.
+            waves = [[each for each in plan if (each[0] == "worker") == later] for later in (False, True)]
+            if self.settings.workers > 1:
+                log.warning(
+                    "on an accelerator each worker takes all free memory; set --kv-cache-mb to share it"
+                )
         with reporting_builds(self.settings.cache_dir):
-            await self._wait_for_services()
+            for wave in waves:
+                is_first = not self._services
+                for role, settings in wave:
+                    number = 1 + sum(service.role == role for service in self._services)
+                    self._services.append(Service(self._nursery, role, number, settings))
+                    self._services[-1].start()
+                await self._wait_for_services(clear_fleet=is_first and bool(self._redises))
         self._keepers = [asyncio.create_task(_keep_alive(child)) for child in self._redises + self._services]
 
     async def drain(self) -> None:
@@ -115,7 +125,7 @@ class LocalStack:
         if self._serving:
             self.queue_url = publish_queue(settings.data_dir, queue.socket, self._cleanup)
 
-    async def _wait_for_services(self) -> None:
+    async def _wait_for_services(self, clear_fleet: bool) -> None:
         # Imported after the children were started, so that it overlaps with their own start.
         from intarsia import fleet, metrics
         from intarsia.connections import check, queue_redis
@@ -123,7 +133,7 @@ class LocalStack:
         own_ids = tuple(f"@{socket.gethostname()}:{service.pid}" for service in self._services)
         async with queue_redis(self.settings) as redis:
             await check(redis)
-            if self._redises:
+            if clear_fleet:
                 await redis.delete(fleet.MEMBERS_KEY, metrics.METRICS_KEY)
             while True:
                 for child in self._redises + self._services:
