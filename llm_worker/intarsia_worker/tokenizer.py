@@ -107,7 +107,8 @@ class JsonTokenizer(Tokenizer):
             return b"" if added.special else str(added.content).encode()
         token: str = (self._backend.id_to_token(token_id) if 0 <= token_id < self._vocab_size else "") or ""
         if self._is_byte_level:
-            return bytes(_BYTE_OF_CHARACTER[character] for character in token)
+            is_spelt_in_bytes = _BYTE_OF_CHARACTER.keys() >= set(token)  # a word added by hand may not be
+            return bytes(map(_BYTE_OF_CHARACTER.__getitem__, token)) if is_spelt_in_bytes else token.encode()
         if byte := _BYTE_TOKEN.fullmatch(token):
             return bytes.fromhex(byte[1])
         return token.replace("▁", " ").encode()

@@ -91,6 +91,7 @@ def test_a_decoder_that_would_run_wrongly_is_refused(folder, changes, message):
         ("model.safetensors", None, "has no weights"),
         ("config.json", lambda data: data[:-5], "cannot read"),
         ("config.json", None, "no config.json"),
+        ("preprocessor_config.json", None, "no preprocessor_config.json"),
     ],
 )
 def test_a_damaged_folder_is_refused_with_the_cause(folder, file, damage, message):

@@ -7,8 +7,10 @@ import sys
 from functools import cache
 
 import pytest
+import tokenizers
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from tokenizers import normalizers
 
 from intarsia.errors import ConfigError, InvalidRequest
 from intarsia.spans import find_spans
@@ -180,6 +182,18 @@ def test_a_template_that_writes_bos_gets_no_second_one(tmp_path):
     family = with_template(tmp_path / "model", "{{ bos_token }}a{{ eos_token }}the", "llava")
     expected = oracle.load(tiny_checkpoint("llava")).tokenizer("<s>a</s>the", add_special_tokens=False)
     assert render(family, [turn("a")])[0] == expected["input_ids"]
+
+
+def test_an_older_sentencepiece_file_gives_its_own_ids(tmp_path):
+    folder = shutil.copytree(tiny_checkpoint("llava"), tmp_path / "model")
+    older = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    older.pre_tokenizer = None
+    older.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    older.add_special_tokens([tokenizers.AddedToken("<end>", lstrip=True, rstrip=True, normalized=False)])
+    older.save(str(folder / "tokenizer.json"))
+    text = "What</s>the cat  <end>  is red"
+    (folder / "chat_template.jinja").write_text(text)
+    assert render(open_model(folder), [turn("a")])[0] == older.encode(text).ids
 
 
 def test_planning_and_prompting_import_neither_torch_nor_transformers():

@@ -92,10 +92,12 @@ def _has_weights(folder: Path) -> bool:
 
 def _is_complete(folder: Path) -> bool:
     """False after an interrupted download, or where another program fetched only some files."""
-    has_tokenizer = (folder / "tokenizer.json").is_file() or (folder / "qwen.tiktoken").is_file()
+    names = {path.name for path in folder.iterdir()}
+    has_processor = bool(names & {"preprocessor_config.json", "processor_config.json"})
+    has_small_files = "qwen.tiktoken" in names or ("tokenizer.json" in names and has_processor)
     graphs = list(folder.glob(IR_PATTERNS[0]))
     has_ir = folder / IR_DECODER in graphs and all(graph.with_suffix(".bin").is_file() for graph in graphs)
-    return has_tokenizer and (has_ir or _has_weights(folder))
+    return has_small_files and (has_ir or _has_weights(folder))
 
 
 def _cause(error: BaseException) -> str:

@@ -63,9 +63,10 @@ class LlamaStyleFamily(Family):
         )
         self.span_start_id = self.decoder.vocab_size
         self.stop_token_ids = self._stop_ids(text)
-        self.preprocessing = checkpoint.read_json("processor_config.json").get(
-            "image_processor"
-        ) or checkpoint.read_json("preprocessor_config.json")
+        nested = checkpoint.read_json("processor_config.json").get("image_processor")
+        self.preprocessing = nested or checkpoint.read_json("preprocessor_config.json")
+        if not self.preprocessing:
+            raise ConfigError(f"{checkpoint.folder} has no preprocessor_config.json; copy its base model's")
 
     def decoder_weights(self) -> Iterator[tuple[str, NDArray[Any]]]:
         wanted = [self._prefix + name for name in ("embed_tokens.", "layers.", "norm.")]
@@ -104,11 +105,9 @@ class LlamaStyleFamily(Family):
 
     def _stop_ids(self, text: Mapping[str, Any]) -> frozenset[int]:
         ids = self.checkpoint.read_json("generation_config.json").get("eos_token_id")
-        if ids is not None:
-            return frozenset(ids if isinstance(ids, list) else [ids])
-        eos = special_token_texts(self.checkpoint).get("eos_token")
-        ids = read_tokenizer(self.checkpoint.folder).token_to_id(eos) if eos else text["eos_token_id"]
-        return frozenset(ids if isinstance(ids, list) else [ids])
+        if ids is None and (eos := special_token_texts(self.checkpoint).get("eos_token")):
+            ids = read_tokenizer(self.checkpoint.folder).token_to_id(eos)
+        return frozenset(np.ravel(text["eos_token_id"] if ids is None else ids).tolist())
 
 
 def _llama3_frequencies(frequencies: FloatArray, rope: Mapping[str, Any]) -> FloatArray:

@@ -42,9 +42,7 @@ def write(folder, family, seed, text, vision):
         tokenizer_config={"tokenizer_class": "QWenTokenizer"},
     )
     texts = [token.decode(errors="replace") for token in tokens]
-    weights = parts.random_weights(
-        _decoder_shapes(text) | _tower_shapes(visual), seed, texts, "lm_head.weight"
-    )
+    weights = parts.random_weights(decoder_shapes(text) | tower_shapes(visual), seed, texts, "lm_head.weight")
     # Attention that is spread evenly would make all 256 rows alike, and each answer one token repeated.
     for name, weight in weights.items():
         if name.endswith(("in_proj_weight", "c_attn.weight")):
@@ -56,7 +54,7 @@ def _biased(name, *shape):
     return {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
 
 
-def _decoder_shapes(config):
+def decoder_shapes(config):
     width, mlp, vocabulary = config["hidden_size"], config["intermediate_size"] // 2, config["vocab_size"]
     layer = {
         "ln_1.weight": (width,),
@@ -76,7 +74,7 @@ def _decoder_shapes(config):
     }
 
 
-def _tower_shapes(config):
+def tower_shapes(config):
     width, output, patch = config["width"], config["output_dim"], config["patch_size"]
     mlp = int(width * config["mlp_ratio"])
     block = _biased("ln_1", width) | _biased("ln_2", width)

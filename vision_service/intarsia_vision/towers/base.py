@@ -30,6 +30,7 @@ class Tower(nn.Module):
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
         """[batch, tokens, heads, head size] in and [batch, tokens, width] out. `mask` is added to scores."""
         query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+        mixed: Tensor
         if self.plain_attention:
             scores = query * float(query.shape[-1]) ** -0.5 @ key.transpose(2, 3)
             scores = scores if mask is None else scores + mask
