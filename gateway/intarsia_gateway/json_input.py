@@ -17,7 +17,7 @@ M = TypeVar("M", bound=BaseModel)
 class Schema(BaseModel):
     """An object in a request. Unknown fields are refused, and null stands for a field left out."""
 
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod

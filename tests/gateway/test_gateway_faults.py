@@ -34,7 +34,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def stack():
-    timings = {"header_wait_seconds": 0.2, "keep_alive_seconds": 0.1, "drain_seconds": 2}
+    timings = {"header_wait_seconds": 0.2, "keep_alive_seconds": 0.1}
     with Stack(
         gateways=1, worker_grace_seconds=600, stranded_seconds=600, batch_window=4, **timings
     ) as stack:

@@ -22,6 +22,8 @@ from tests.gateway.calls import (
     wait_for_job,
 )
 
+pytestmark = pytest.mark.slow
+
 MARKUP = "<img src=x onerror=alert(1)>"
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 

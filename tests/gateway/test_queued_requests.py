@@ -82,6 +82,16 @@ def test_a_full_queue_is_a_429_until_a_queued_client_leaves(lone_gateway):
             wait_for_job(http, job_id, "cancelled")
 
 
+def test_a_stream_that_outlasts_the_drain_gets_an_error_event(lone_gateway):
+    stack = lone_gateway(drain_seconds=0.2, header_wait_seconds=0)
+    with announced(stack, stack.model), send_raw(stack.gateways[0], chat(stream=True)) as raw:
+        read_until(raw, b": keep-alive")
+        stack.gateways[0].terminate()
+        read_until(raw, b"shutting down")
+        assert stack.gateways[0].wait() == 0
+    assert "Traceback" not in stack.gateways[0].log()
+
+
 @pytest.mark.slow
 def test_a_thousand_open_streams_share_a_few_redis_connections(lone_gateway):
     with descriptors(512):  # the gateway must raise the limit that it inherits

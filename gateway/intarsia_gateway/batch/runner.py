@@ -30,7 +30,8 @@ async def run_batches(gateway: Gateway) -> None:
                     if batch_id not in driving:
                         driving[batch_id] = tasks.create_task(_try_to_drive(gateway, batch_id, token))
             with suppress(TimeoutError):
-                await asyncio.wait_for(gateway.batch_created.wait(), SCAN_SECONDS)
+                async with asyncio.timeout(SCAN_SECONDS):
+                    await gateway.batch_created.wait()
 
 
 async def _try_to_drive(gateway: Gateway, batch_id: str, token: str) -> None:
