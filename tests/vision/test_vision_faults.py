@@ -235,15 +235,16 @@ async def test_a_killed_holder_is_taken_over(start_service):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a nice value for each thread")
-async def test_a_warm_process_loads_no_torch_yields_its_cores_and_exits_on_sigterm(vision):
+@pytest.mark.parametrize("name", ["openvino", "native"])
+async def test_a_warm_process_loads_no_torch_yields_its_cores_and_exits_on_sigterm(name):
     nice = min(19, os.nice(0) + 2)
-    with Stack(workers=0, precision="fp32", encoder_nice=nice, threads=2) as stack:
+    with Stack(workers=0, encoder=name, precision="int8", encoder_nice=nice, threads=2) as stack:
         encoder = stack.encoders[0]
         async with rpc.open_channel(encoder.address, stack.settings) as channel:
             await Caller(channel, tiny_family()).resolve(many_tiles(1))
         process = psutil.Process(encoder.pid)
         libraries = " ".join(mapping.path for mapping in process.memory_maps())
-        assert "libopenvino" in libraries and "libtorch" not in libraries
+        assert ("libopenvino" in libraries) == (name == "openvino") and "libtorch" not in libraries
         nices = [os.getpriority(os.PRIO_PROCESS, thread.id) for thread in process.threads()]
         assert process.nice() == os.nice(0) and nices.count(nice) >= 2
         encoder.terminate()
