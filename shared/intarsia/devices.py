@@ -225,7 +225,7 @@ def _probe_kunlun(index: int) -> DeviceProfile | PassedOver:
 def _probe_cuda(index: int) -> DeviceProfile | PassedOver:
     if find_spec("torch_xmlir"):
         return PassedOver("cuda", "this PyTorch's CUDA is Kunlun's imitation", "use --device kunlun")
-    if not _has_driver("cuda"):
+    if not has_driver("cuda"):
         return PassedOver("cuda", "no NVIDIA driver was found", "install it; in a container, pass the GPU in")
     torch = import_module("torch")
     if not torch.version.cuda:
@@ -251,7 +251,7 @@ def _probe_cuda(index: int) -> DeviceProfile | PassedOver:
 
 
 def _probe_xpu(index: int) -> DeviceProfile | PassedOver:
-    if not _has_driver("xpu"):
+    if not has_driver("xpu"):
         return PassedOver("xpu", "no Intel GPU was found", "install its driver; in a container, pass it in")
     torch = import_module("torch")
     if not torch.version.xpu:
@@ -278,7 +278,7 @@ def _missing(kind: str, api: Any, index: int) -> PassedOver | None:
     return None
 
 
-def _has_driver(kind: str) -> bool:
+def has_driver(kind: str) -> bool:
     """False only where there is surely no such device, which saves the seconds that importing torch takes."""
     if sys.platform != "linux":
         return sys.platform == "win32"

@@ -32,7 +32,7 @@ def machine(monkeypatch):
         torch = SimpleNamespace(cuda=api(cuda), xpu=api(xpu, **xpu_api), version=version, __version__="2.13")
         monkeypatch.setattr(devices, "import_module", {"torch": torch}.__getitem__)
         monkeypatch.setattr(devices, "find_spec", lambda name: name in packages or None)
-        monkeypatch.setattr(devices, "_has_driver", lambda kind: {"cuda": cuda, "xpu": xpu}[kind] > 0)
+        monkeypatch.setattr(devices, "has_driver", lambda kind: {"cuda": cuda, "xpu": xpu}[kind] > 0)
         monkeypatch.setenv("XMLIR_FORCE_USE_XPU_GRAPH", "1")
 
     def forget():

@@ -39,9 +39,9 @@ def workers_take_free_memory(settings: Settings) -> bool:
         return True
     from importlib.metadata import version
 
-    from intarsia.devices import _has_driver
+    from intarsia.devices import has_driver
 
-    return (_has_driver("cuda") or _has_driver("xpu")) and not version("torch").endswith("+cpu")
+    return (has_driver("cuda") or has_driver("xpu")) and not version("torch").endswith("+cpu")
 
 
 def _share_cores(settings: Settings, processes: int) -> Settings:
