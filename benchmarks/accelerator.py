@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 
 from intarsia.devices import DeviceProfile, resolve_device
 from intarsia.errors import ConfigError
@@ -118,12 +119,12 @@ def compare_decoders(
 def transformers_rate(model: Any, streams: int, tokens: int) -> float:
     """A bare greedy loop, which spares it the overhead of `generate`. Each token reaches the host."""
     ids = torch.zeros(streams, PROMPT_TOKENS, dtype=torch.int64, device=model.device)
-    cache, times = None, []
+    cache, times = transformers.DynamicCache(config=model.config), []
     for _ in range(1 + tokens):
-        output = model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
-        ids, cache = output.logits.argmax(dim=-1), output.past_key_values
+        ids = model(ids, cache=cache, use_cache=True, logits_to_keep=1).logits.argmax(dim=-1)
         ids.tolist()
         times.append(time.perf_counter())
+    assert cache.get_seq_length() == PROMPT_TOKENS + tokens
     return streams * tokens / (times[-1] - times[0])
 
 

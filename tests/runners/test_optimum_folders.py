@@ -33,6 +33,7 @@ def exports(tmp_path_factory):
     folder = tmp_path_factory.mktemp("optimum")
     script = Path(__file__).parents[1] / "support" / "optimum_export.py"
     pairs = [path for name in FAMILIES for path in (tiny_checkpoint(name), folder / name)]
+    pairs += [tiny_checkpoint("idefics3"), folder / "int8"]
     subprocess.run([OPTIMUM_PYTHON, "-P", script, *pairs], check=True)
     return folder
 
@@ -84,6 +85,15 @@ def test_optimums_tower_embeds_as_torch_does(name, exports, opened):
         count = 2 if "pixels" in family.tower_axes else 1
         inputs = stack_inputs(family, [sample_pixels(*size, seed) for seed in range(count)])
         np.testing.assert_allclose(encoder.run(inputs), reference.run(inputs), atol=2e-3)
+
+
+def test_a_compressed_export_is_used_as_it_is(exports, opened):
+    family, settings = opened(exports / "int8", precision="auto")
+    encoder, _ = open_encoder(family, settings)
+    assert open_runner(family, settings).precision == encoder.precision == "int8"
+    prompt_logits = answer(family, settings)[1][:2]
+    expected = answer(*opened(exports / "idefics3"))[1][:2]
+    assert np.linalg.norm(prompt_logits - expected) < 0.1 * np.linalg.norm(expected)
 
 
 def test_a_precision_that_cannot_apply_gives_a_warning(exports, opened, caplog):

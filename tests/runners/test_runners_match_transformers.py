@@ -32,6 +32,7 @@ CASES = [
     case("grouped", "openvino", "fp32", 0.005, kv_precision="f16"),
     case("grouped", "openvino", "fp32", 0.05, kv_precision="u8"),
     case("grouped", "openvino", "fp16", 0.08),
+    case("biased", "openvino", "bf16", 0.08),
     case("deepstack", "openvino", "int8", 0.1),
     case("biased", "openvino", "int4", 0.8),
     *(

@@ -1,4 +1,7 @@
-"""Exports checkpoints with Optimum. Runs in Optimum's own environment: `python THIS SOURCE TARGET ...`."""
+"""Exports checkpoints with Optimum. Runs in Optimum's own environment: `python THIS SOURCE TARGET ...`.
+
+A target whose name ends in "int8" is compressed.
+"""
 
 import shutil
 import sys
@@ -6,13 +9,14 @@ from pathlib import Path
 
 sys.modules["openvino_telemetry"] = None
 
-from optimum.exporters.openvino import main_export  # noqa: E402
+from optimum.intel import OVModelForVisualCausalLM  # noqa: E402
 
 for source, target in zip(sys.argv[1::2], sys.argv[2::2], strict=True):
-    main_export(
-        source, target, task="image-text-to-text", library_name="transformers", convert_tokenizer=False
+    model = OVModelForVisualCausalLM.from_pretrained(
+        source, export=True, compile=False, load_in_8bit=target.endswith("int8")
     )
-    # Without torchvision, Optimum cannot load some processors, and then leaves their files out.
+    model.save_pretrained(target)
+    # Optimum saves the model alone: the tokenizer and the processor go beside it.
     for path in Path(source).iterdir():
         if not (Path(target) / path.name).exists() and not path.name.startswith("model"):
             shutil.copy(path, target)

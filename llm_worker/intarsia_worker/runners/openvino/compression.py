@@ -68,7 +68,7 @@ def _packed(levels: NDArray[np.uint8], element: Any) -> NDArray[np.uint8]:
     if element == ov.Type.u8:
         return levels
     flat = np.pad(levels.ravel(), (0, levels.size % 2))
-    return flat[::2] | flat[1::2] << 4
+    return (flat[::2] | flat[1::2] << 4).astype(np.uint8, copy=False)
 
 
 def _constant(data: NDArray[Any], element: Any, shape: tuple[int, ...]) -> Any:

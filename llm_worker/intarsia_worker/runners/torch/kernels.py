@@ -1,5 +1,8 @@
 """Triton kernels for a [slots, kv_heads, head_size] pool. WIDTH is HEAD_SIZE rounded up to a power of two."""
 
+# Triton gives annotations a meaning of its own, so only compile-time constants have them.
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+
 import triton
 import triton.language as tl
 

@@ -106,4 +106,5 @@ def _draw(shifted: Tensor, draws: Sequence[Draw]) -> Tensor:
     groups = functional.pad(weights, (0, -vocabulary % GROUP_SIZE)).view(len(draws), -1, GROUP_SIZE)
     group = (groups.sum(dim=2) / group_times).argmax(dim=1, keepdim=True)
     members = groups.gather(1, group[:, :, None].expand(-1, 1, GROUP_SIZE))[:, 0]
-    return group * GROUP_SIZE + (members / token_times).argmax(dim=1, keepdim=True)
+    ids: Tensor = group * GROUP_SIZE + (members / token_times).argmax(dim=1, keepdim=True)
+    return ids
