@@ -53,7 +53,7 @@ with sync_playwright() as playwright:
     page.get_by_label("JSON schema").fill(SCHEMA)
     ask(page, "Warm up.")
     page.get_by_label("JSON schema").clear()
-    page.get_by_role("button", name="New chat").click()
+    page.get_by_role("button", name="New chat").press("Enter")
     page.locator("#picker").set_input_files({"name": "boat.png", "mimeType": "image/png", "buffer": scene})
     expect(page.get_by_alt_text("boat.png")).to_be_visible()
     ask(page, "Describe this picture in one sentence.")
