@@ -140,7 +140,7 @@ class Resolution:
         if file.data is not None or not file.content_hash or not await have(file.content_hash):
             await self._reader.read(file, self._job_id, have)
             self._count_bytes(len(file.data or b""))
-        if not (pages := recalled.get(file.content_hash)):
+        if not (pages := recalled.get(file.content_hash, [])):
             async with self._reader.turn(file, self._precision):
                 if not (pages := await self._recall(file.content_hash, file)):
                     await self._decode(file)

@@ -97,7 +97,7 @@ class TowerThread:
         others = _thread_ids() - {threading.get_native_id()}
         self.encoder, self.passed_over = open_encoder(self._family, self._settings)
         if self.encoder.on_cpu:
-            # Only now, or a start on a busy machine would take minutes. Later threads inherit the value.
+            # Only now, or a busy machine would slow the start too. Later threads inherit the value.
             for thread_id in _thread_ids() - others:
                 with contextlib.suppress(OSError):
                     os.setpriority(os.PRIO_PROCESS, thread_id, self._settings.encoder_nice)

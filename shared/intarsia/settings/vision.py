@@ -35,7 +35,7 @@ class VisionSettings(BaseModel):
         default=None, gt=0, description="Tiles in one tower pass. Default: 1 on a CPU, 16 on an accelerator."
     )
     encoder_nice: int = Field(
-        default=19, ge=0, le=19, description="The nice value of a CPU encoder's compute threads, on Linux."
+        default=5, ge=0, le=19, description="The nice value of a CPU encoder's compute threads, on Linux."
     )
     encoder_backlog_mb: float = Field(
         default=1024, gt=0, description="MiB of pixels that may wait for the tower: half live, half batch."
