@@ -90,9 +90,7 @@ def main():
         if options.qwen_vl_layers:
             in_fresh_process(write_qwen_vl, Path(folder), options.qwen_vl_layers)
             model = folder
-        print(
-            f"| Half | Size, MB | Peak, MB | Ratio (target {TARGET_RATIO} for a 7B model) |\n|---|---|---|---|"
-        )
+        print(f"| Half | Size, MB | Peak, MB | Ratio (7B target: {TARGET_RATIO}) |\n|---|---|---|---|")
         for half in ("tower", "decoder"):
             size, peak = in_fresh_process(measure, model, half, options.precision)
             print(f"| {half} | {size / 1e6:.0f} | {peak / 1e6:.0f} | {peak / size:.2f} |", flush=True)
