@@ -38,7 +38,7 @@ _TEXT = (
     "num_key_value_heads",
 )
 _VISION = (*_TEXT[:4], "image_size", "patch_size")
-# The decoders and towers of SmolVLM-256M and SmolVLM 2B.
+# Close to SmolVLM-256M and SmolVLM 2B.
 SIZES: dict[str, tuple[tuple[int, ...], tuple[int, ...]]] = {
     "tiny": ((), ()),
     "256m": ((576, 1536, 30, 9, 3), (768, 3072, 12, 12, 512, 16)),
