@@ -5,7 +5,7 @@ import platform
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 
-from intarsia.connections import address_of, check, connect
+from intarsia.connections import address_of, cache_redis, check, queue_redis
 from intarsia.devices import PassedOver, allowed_cores, cpu_flags, probe_device
 from intarsia.errors import ConfigError
 from intarsia.settings import Settings
@@ -96,13 +96,13 @@ def _select_encoder(settings: Settings) -> Selection:
 
 
 def _describe_redis(settings: Settings) -> str:
-    async def reach(url: str) -> str:
-        async with connect(url) as redis:
+    async def reach(role: str) -> str:
+        async with {"queue": queue_redis, "cache": cache_redis}[role](settings) as redis:
             await check(redis)
             return address_of(redis)
 
     urls = {"queue": settings.redis_url, "cache": settings.cache_url}
-    named = [f"the {role} at {asyncio.run(reach(url))} answers" for role, url in urls.items() if url]
+    named = [f"the {role} at {asyncio.run(reach(role))} answers" for role, url in urls.items() if url]
     if not settings.redis_url:
         named.append(
             str(find_redis(settings.cache_dir) or "none found; the first run installs conda-forge's")

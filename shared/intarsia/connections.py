@@ -1,26 +1,36 @@
-"""Connections to Redis."""
+"""Connections to Redis: one server, the primary that Sentinels name, or a cluster."""
 
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self, cast
 
-from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio import BlockingConnectionPool, Connection, Redis, RedisCluster, SSLConnection
+from redis.asyncio.cluster import ClusterNode
 from redis.asyncio.connection import AbstractConnection
 from redis.asyncio.retry import Retry
-from redis.backoff import ConstantBackoff
-from redis.exceptions import AuthenticationError, NoPermissionError, RedisError
+from redis.asyncio.sentinel import (
+    MasterNotFoundError,
+    Sentinel,
+    SentinelConnectionPool,
+    SentinelManagedConnection,
+)
+from redis.backoff import ConstantBackoff, NoBackoff
+from redis.exceptions import AuthenticationError, NoPermissionError, RedisClusterException, RedisError
 
 from intarsia.errors import ConfigError, Unavailable
+from intarsia.redis_url import RedisUrl, parse_redis_url
 from intarsia.settings import Settings
 
-REDIS_ERRORS = (RedisError, OSError)
+REDIS_ERRORS = (RedisError, RedisClusterException, OSError)
 
 # Every key starts with this. The number is the version of the key layout.
 KEY_PREFIX = "intarsia:1:"
 
 MAX_CONNECTIONS = 32
+MAX_NODE_CONNECTIONS = 1024  # past its limit a cluster's client fails, where the others wait
 TIMEOUT_SECONDS = 10  # a blocking read must block for less
+CONNECT_SECONDS = 2
 
 
 class _KeepsCancellation(AbstractConnection):
@@ -36,29 +46,64 @@ class _KeepsCancellation(AbstractConnection):
             raise asyncio.CancelledError
 
 
+class _FollowsFailover(SentinelManagedConnection):
+    """redis-py sends its second try to the address that failed. This asks the Sentinels first."""
+
+    async def send_packed_command(self, *args: Any, **kwargs: Any) -> None:
+        if not self.is_connected:
+            await self.connect()
+        await super().send_packed_command(*args, **kwargs)
+
+
+class _SentinelPool(SentinelConnectionPool, BlockingConnectionPool):
+    async def get_master_address(self) -> Any:
+        try:
+            return await super().get_master_address()
+        except MasterNotFoundError as error:
+            # Its own message describes every Sentinel's client, options and all.
+            if "AuthenticationError" in str(error):
+                raise AuthenticationError("a Sentinel needs another sentinel_password in the URL") from None
+            raise MasterNotFoundError(f"no Sentinel names a live primary for {self.service_name!r}") from None
+
+    async def aclose(self) -> None:
+        await super().aclose()
+        await self.sentinel_manager.aclose()
+
+
+class _Cluster(RedisCluster):
+    async def __aenter__(self) -> Self:
+        """Connects on first use like the others, so that a cache which is down stops no start."""
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+
 def connect(url: str) -> Redis:
     """A client that connects on first use. A command is sent at most twice, so writes must be idempotent."""
+    place = parse_redis_url(url)
+    options = {
+        "socket_timeout": TIMEOUT_SECONDS,
+        "socket_connect_timeout": CONNECT_SECONDS,
+        "retry": Retry(ConstantBackoff(0.05), 1),
+        "protocol": 2,
+        **place.options,
+    }
+    open_client = {"server": _open_server, "sentinel": _open_sentinel, "cluster": _open_cluster}[place.kind]
     try:
-        pool = BlockingConnectionPool.from_url(
-            url,
-            max_connections=MAX_CONNECTIONS,
-            timeout=TIMEOUT_SECONDS,
-            socket_timeout=TIMEOUT_SECONDS,
-            socket_connect_timeout=2,
-            retry=Retry(ConstantBackoff(0.05), 1),
-            protocol=2,
-        )
-    except ValueError:
-        raise ConfigError(
-            "a Redis URL looks like redis://HOST:PORT, rediss://HOST:PORT or unix:///PATH"
-        ) from None
-    pool.connection_class = type("Connection", (_KeepsCancellation, pool.connection_class), {})
-    return Redis.from_pool(pool)
+        redis = open_client(place, options)
+    except (TypeError, ValueError, RedisError, RedisClusterException) as error:
+        cause = str(error).partition("() got ")[2] or str(error)  # it names the option, and not its value
+        raise ConfigError(f"a Redis URL has an option that cannot be used: {cause}") from None
+    vars(redis)["address"] = place.address
+    return redis
 
 
 def queue_redis(settings: Settings) -> Redis:
     if settings.redis_url is None:
         raise ConfigError("no Redis is named: set --redis-url (INTARSIA_REDIS_URL)")
+    if parse_redis_url(settings.redis_url).kind == "cluster":
+        raise ConfigError("a cluster can be the --cache-url only; the queue needs one server or Sentinel")
     return connect(settings.redis_url)
 
 
@@ -67,9 +112,8 @@ def cache_redis(settings: Settings) -> Redis:
 
 
 def address_of(redis: Redis) -> str:
-    """Where a client points, with no credentials."""
-    options = redis.get_connection_kwargs()
-    return str(options.get("path") or f"{options.get('host', 'localhost')}:{options.get('port', 6379)}")
+    """Where a client of `connect` points, with no credentials."""
+    return str(vars(redis).get("address", "an unknown address"))
 
 
 @contextmanager
@@ -86,3 +130,46 @@ def reaching(redis: Redis) -> Iterator[None]:
 async def check(redis: Redis) -> None:
     with reaching(redis):
         await redis.ping()
+
+
+def _open_server(place: RedisUrl, options: dict[str, Any]) -> Redis:
+    return _pooled(BlockingConnectionPool, place.connection_class, options)
+
+
+def _open_sentinel(place: RedisUrl, options: dict[str, Any]) -> Redis:
+    def open_sentinel(host: str, port: int) -> Redis:
+        own = {"host": host, "port": port, "db": 0, "retry": Retry(NoBackoff(), 0)}
+        own |= {"socket_timeout": CONNECT_SECONDS, **place.sentinel_credentials}
+        return _pooled(BlockingConnectionPool, place.connection_class, options | own)
+
+    sentinel = Sentinel([])
+    sentinel.sentinels = [open_sentinel(host, port) for host, port in place.hosts]
+    own = {"service_name": place.primary_name, "sentinel_manager": sentinel}
+    return _pooled(_SentinelPool, place.connection_class, options | own, _FollowsFailover)
+
+
+def _open_cluster(place: RedisUrl, options: dict[str, Any]) -> Redis:
+    cluster = _Cluster(
+        startup_nodes=[ClusterNode(host, port) for host, port in place.hosts],
+        dynamic_startup_nodes=False,  # names outlast the addresses behind them
+        require_full_coverage=False,  # a lost shard costs only its own keys
+        ssl=place.connection_class is SSLConnection,
+        **{"max_connections": MAX_NODE_CONNECTIONS, **options},
+    )
+    kind = cluster.connection_kwargs["connection_class"] = _connection_class(place.connection_class)
+    for node in cluster.startup_nodes:
+        node.connection_class = kind
+    return cast(Redis, cluster)  # the store, its only user, tells the two apart
+
+
+def _pooled(
+    pool_class: type[BlockingConnectionPool], transport: type, options: dict[str, Any], *mixins: type
+) -> Redis:
+    limits: dict[str, Any] = {"max_connections": MAX_CONNECTIONS, "timeout": TIMEOUT_SECONDS}
+    pool = pool_class(connection_class=_connection_class(*mixins, transport), **limits | options)
+    pool.make_connection()  # so that a bad option fails here, and not in the first command
+    return Redis.from_pool(pool)
+
+
+def _connection_class(*bases: type) -> type[Connection]:
+    return type("Connection", (_KeepsCancellation, *bases), {})
