@@ -10,6 +10,7 @@ from starlette.responses import Response
 from starlette.routing import Match, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from intarsia import tracing
 from intarsia.connections import reaching
 from intarsia.errors import NotFound
 from intarsia_gateway.completions import HttpError
@@ -17,6 +18,7 @@ from intarsia_gateway.context import Gateway
 from intarsia_gateway.replies import CLIENT_LEFT
 from intarsia_gateway.responses import as_public, error_response
 from intarsia_gateway.routes import files, jobs, operations
+from intarsia_gateway.traced_app import traced
 
 log = logging.getLogger(__name__)
 
@@ -49,8 +51,9 @@ ROUTES = [
 
 
 def create_app(gateway: Gateway) -> ASGIApp:
-    app = _App(gateway)
-    if origins := app.origins:
+    routed = _App(gateway)
+    app = traced(routed) if tracing.is_on() else routed
+    if origins := routed.origins:
         exposed = ["retry-after", "x-request-id", "x-should-retry"]
         return CORSMiddleware(app, origins, ["GET", "POST", "DELETE"], ["*"], expose_headers=exposed)
     return app

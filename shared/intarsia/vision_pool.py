@@ -14,7 +14,7 @@ from redis.asyncio import Redis
 
 from intarsia.errors import QueueFull, Unavailable
 from intarsia.fleet import members
-from intarsia.rpc import call_metadata, error_from_rpc, open_channel
+from intarsia.rpc import ERROR_TRAILER, call_metadata, error_from_rpc, open_channel
 from intarsia.settings import Settings
 from intarsia.v1.vision_pb2_grpc import VisionStub
 
@@ -23,6 +23,10 @@ if TYPE_CHECKING:
 
 REFRESH_SECONDS = 1.0
 AVOID_SECONDS = 5.0  # a service that failed is the last choice for this long
+
+
+class EncoderLost(Unavailable):
+    """The service died or froze during the call, so the call may be the cause."""
 
 
 @dataclass
@@ -38,6 +42,7 @@ class VisionPool:
 
     def __init__(self, redis: Redis | None, settings: Settings, model: str) -> None:
         self.metadata = call_metadata(settings)  # for each call
+        self.is_down = False  # the last call found no service to connect to
         self._redis = None if settings.vision_target else redis
         self._settings = settings
         self._model = model
@@ -52,12 +57,15 @@ class VisionPool:
         service = await self._choose()
         service.calls += 1
         try:
+            is_connected = await _connects(service.channel)
+            self.is_down = not is_connected
             yield service.stub
         except grpc.aio.AioRpcError as rpc_error:
             error = error_from_rpc(rpc_error)
             if isinstance(error, Unavailable | QueueFull):
                 service.failed_at, self._refreshed_at = time.monotonic(), -math.inf
-                error = Unavailable(error.message)
+                is_lost = is_connected and rpc_error.trailing_metadata().get(ERROR_TRAILER) is None
+                error = EncoderLost(error.message) if is_lost else Unavailable(error.message)
             raise error from None
         finally:
             service.calls -= 1
@@ -70,6 +78,7 @@ class VisionPool:
         async with self._refreshing:
             await self._refresh()
         if not self._targets:
+            self.is_down = True
             raise Unavailable(f"no vision service is running for {self._model}")
         for target in self._targets:
             if target not in self._services:
@@ -94,3 +103,10 @@ class VisionPool:
         for target, service in list(self._services.items()):
             if target not in self._targets and service.calls == 0:
                 await self._services.pop(target).channel.close()
+
+
+async def _connects(channel: grpc.aio.Channel) -> bool:
+    states = grpc.ChannelConnectivity
+    while (state := channel.get_state(try_to_connect=True)) in (states.IDLE, states.CONNECTING):
+        await channel.wait_for_state_change(state)
+    return state == states.READY

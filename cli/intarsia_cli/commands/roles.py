@@ -1,6 +1,8 @@
 """The commands that each run one role of a stack."""
 
+from contextlib import nullcontext
 from pkgutil import resolve_name
+from typing import TYPE_CHECKING
 
 import click
 
@@ -15,32 +17,55 @@ from intarsia.settings.queue import QueueSettings
 from intarsia.settings.vision import VisionSettings
 from intarsia_cli.flags import SettingsCommand
 
-_COMMON = (ModelSettings, QueueSettings, "drain_seconds", "log_level", "log_format")
+if TYPE_CHECKING:
+    from intarsia.fleet import Role
+
+_FLEET_ROLES: dict[str, "Role"] = {"worker": "worker", "vision": "encoder", "gateway": "gateway"}
+_COMMON = (
+    ModelSettings,
+    QueueSettings,
+    "drain_seconds",
+    "log_level",
+    "log_format",
+    "trace_endpoint",
+    "health_file",
+)
 
 
-def _run_role(package: str, settings: Settings) -> None:
+def _run_role(name: str, settings: Settings) -> None:
     if not settings.redis_url:
         raise ConfigError(
             "a single role needs --redis-url (INTARSIA_REDIS_URL); `intarsia serve` starts a whole stack"
         )
     import uvloop
 
-    uvloop.run(resolve_name(f"{package}.service:serve")(settings))
+    from intarsia.tracing import exporting
+
+    with exporting(settings, name):
+        uvloop.run(_serve(name, settings))
+
+
+async def _serve(name: str, settings: Settings) -> None:
+    from intarsia_cli.health_file import showing_health
+
+    serve, path = resolve_name(f"intarsia_{name}.service:serve"), settings.health_file
+    async with showing_health(path, settings, _FLEET_ROLES[name]) if path else nullcontext():
+        await serve(settings)
 
 
 @click.command(cls=SettingsCommand, shows=(*_COMMON, HardwareSettings, EngineSettings, VisionSettings))
 def worker(settings: Settings) -> None:
     """Run one LLM worker."""
-    _run_role("intarsia_worker", settings)
+    _run_role("worker", settings)
 
 
 @click.command(cls=SettingsCommand, shows=(*_COMMON, HardwareSettings, VisionSettings, ImageSettings, "host"))
 def vision(settings: Settings) -> None:
     """Run one vision service."""
-    _run_role("intarsia_vision", settings)
+    _run_role("vision", settings)
 
 
 @click.command(cls=SettingsCommand, shows=(*_COMMON, GatewaySettings, ImageSettings, "host"))
 def gateway(settings: Settings) -> None:
     """Run one HTTP gateway."""
-    _run_role("intarsia_gateway", settings)
+    _run_role("gateway", settings)

@@ -7,6 +7,7 @@ from google.protobuf.json_format import MessageToDict
 from starlette.requests import Request
 from starlette.responses import Response
 
+from intarsia import tracing
 from intarsia.errors import InvalidRequest, NotFound
 from intarsia.results import Result
 from intarsia_gateway.bodies import Body, off_loop_if_large
@@ -74,7 +75,9 @@ async def _submit(
     for name in _TRACE_HEADERS:
         if 0 < len(value := request.headers.get(name, "")) <= 512:
             submission.job.trace_context[name] = value
+    submission.job.trace_context.update(tracing.headers())
     job_id = await gateway.queue.submit(submission, key)
+    tracing.annotate({"intarsia.job_id": job_id})
     if must_exist and job_id == submission.job.id:
         await gateway.queue.cancel(job_id)  # its answer would not continue the text that the client has
         raise NotFound("the job to resume has expired; start again with a new Idempotency-Key")

@@ -26,3 +26,9 @@ class StackSettings(BaseModel):
         default="info", description="The least level that is logged."
     )
     log_format: Literal["text", "json"] = Field(default="text", description="The form of log lines.")
+    trace_endpoint: str | None = Field(
+        default=None, description="An OTLP/HTTP collector for traces, such as http://localhost:4318."
+    )
+    health_file: Path | None = Field(
+        default=None, description="A file that a single role touches every second once it is ready."
+    )

@@ -1,0 +1,26 @@
+"""A span around each API request. The application is wrapped only when traces are on."""
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from intarsia import tracing
+
+
+def traced(app: ASGIApp) -> ASGIApp:
+    async def call(scope: Scope, receive: Receive, send: Send) -> None:
+        if not scope["path"].startswith("/v1/"):
+            await app(scope, receive, send)
+            return
+
+        async def send_noting_status(message: Message) -> None:
+            if status := message.get("status"):
+                tracing.annotate({"http.response.status_code": status}, str(status) if status >= 500 else "")
+            await send(message)
+
+        with tracing.span("HTTP", "SERVER", Headers(scope=scope).items()) as span:
+            await app(scope, receive, send_noting_status)
+            if route := scope.get("route"):
+                span.update_name(f"{scope['method']} {route.path}")
+                tracing.annotate({"http.request.method": scope["method"], "http.route": route.path})
+
+    return call
