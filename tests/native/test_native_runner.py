@@ -63,7 +63,11 @@ def test_every_instruction_set_of_this_cpu_gives_the_same_logits():
     family = RandomDecoder()
     batch = batch_of((random_prompt(family.decoder, 47, 3, range(3)), 0, 47))
     expected = open_native(family).logits(batch)
-    for target in [*host_targets()[1:], replace(best_target(), dot="portable", tile_rows=2)]:
+    best = best_target()
+    others = [*host_targets()[1:], replace(best, dot="portable", tile_rows=2)]
+    if best.name == "avx512-vnni":  # AVX-VNNI's code, in an encoding that this CPU has
+        others.append(replace(best, register_bits=256, tile_vectors=1))
+    for target in others:
         np.testing.assert_array_equal(open_native(family, target=target).logits(batch), expected, target.name)
 
 

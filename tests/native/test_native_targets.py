@@ -27,9 +27,8 @@ def test_a_target_that_cannot_run_here_compiles_to_its_own_instructions(target):
     assembly = machine.emit_assembly(module)
     assert re.search(INSTRUCTIONS[target.name], assembly)
     assert ("zmm" in assembly) == (target.register_bits == 512)
-    # Helpers of a compiler's run-time library would not be found when the object is loaded.
-    calls = re.findall(r"^\s+(?:callq|bl)\s+_?(\w+)", assembly, re.MULTILINE)
-    assert {name for name in calls if not name.startswith("pthread_")} == set()
+    # The loader cannot link a call by name, such as one to a compiler's run-time library.
+    assert not re.findall(r"^\s+(?:callq|bl)\s+\w+", assembly, re.MULTILINE)
 
 
 @pytest.mark.parametrize(

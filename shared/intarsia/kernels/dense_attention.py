@@ -23,6 +23,7 @@ from intarsia.kernels.vectors import (
     dot_start,
     exp2,
     nearest,
+    prefetch_column,
     quantise,
     zeros,
 )
@@ -52,6 +53,8 @@ def bundle_keys(
         return qkv + ((part * GROUP + index).at_most(rows - 1) * 3 * heads + heads + first) * width
 
     for start in code.range(0, width, GROUP):
+        for column in (start, heads * width + start):
+            prefetch_column(key(code.value(0)) + column, GROUP, 3 * heads * width)
         keys = _bundle(bundles, first, part * GROUP, start, rows, width)
         for index in code.range(0, GROUP):
             quantise([key(index).vector(start + at) for at in GROUP_VECTORS], keys + index * RECORD_BYTES)
@@ -87,6 +90,7 @@ def attend_densely(
     """Writes the result as records."""
     run = _Run(code, width)
     factor = scale * (math.log2(math.e) / GROUP)  # mixing both sides lengthens each by the root of GROUP
+    prefetch_column(qkv + (part * GROUP * 3 * heads + first) * width, GROUP, 3 * heads * width)
     for index in code.range(0, GROUP):
         token = (part * GROUP + index).at_most(rows - 1)
         run.start(index, qkv + (token * 3 * heads + first) * width, factor)

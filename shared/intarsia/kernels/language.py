@@ -232,11 +232,16 @@ class Code:
         return kind(self, slot)
 
     def call(self, name: str, result: Any, *arguments: Value | Pointer) -> Value:
-        """Call an intrinsic, a function of the C library, or one defined earlier."""
+        """Call an LLVM intrinsic."""
         module, raw = self.function.module, [argument.raw for argument in arguments]
         if name not in module.globals:
             ir.Function(module, ir.FunctionType(result, [argument.type for argument in raw]), name)
         return Value(self, self.builder.call(module.globals[name], raw))
+
+    def call_address(self, address: Value, *arguments: Value | Pointer) -> None:
+        raw = [argument.raw for argument in arguments]
+        signature = ir.FunctionType(VOID, [argument.type for argument in raw])
+        self.builder.call(self.builder.inttoptr(address.raw, signature.as_pointer()), raw)
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:

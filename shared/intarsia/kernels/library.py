@@ -34,7 +34,9 @@ class Library:
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
         machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine()
-        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+        # llvmlite's memory manager keeps code and constants together, within reach of short addresses.
+        # It aborts on an object that names outside symbols, so the kernels name none.
+        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine, use_lmm=True)
         self._engine.add_object_file(str(object_file))
         self._engine.finalize_object()
 

@@ -10,6 +10,7 @@ from intarsia.kernels.vectors import (
     dot,
     dot_start,
     gelu_tanh,
+    prefetch_column,
     quantise,
     silu,
     zeros,
@@ -47,6 +48,8 @@ def multiply(
     sums = code.stack(Floats, 2 * TASK_ROWS * GROUP)
     blocks = finish.equals(Finish.SWIGLU).choose(2, 1)
     block_bytes = groups * _GROUP_BYTES + BLOCK_TRAILER_BYTES
+    with code.when(finish <= Finish.ADD):
+        prefetch_column(out + first * out_width + part * GROUP, count, out_width)
     for index in code.range(0, blocks):
         block = matrix + (part * blocks + index) * block_bytes
         block_sums = sums + index * count * GROUP

@@ -91,7 +91,11 @@ class Team:
         self._state[[scheduling.THREADS, scheduling.ALIVE]] = threads, 1
         self._address = self._state.ctypes.data
         self._run, assist = _entry(library, "run"), _entry(library, "assist")
-        _entry(library, "prepare")(self._address, 0)
+        libc = ctypes.CDLL(None)
+        for word, name in enumerate(scheduling.PTHREAD_CALLS, scheduling.C_FUNCTIONS):
+            self._state[word] = ctypes.cast(libc[f"pthread_{name}"], ctypes.c_void_p).value
+        libc.pthread_mutex_init(ctypes.c_void_p(self._state[scheduling.MUTEX :].ctypes.data), None)
+        libc.pthread_cond_init(ctypes.c_void_p(self._state[scheduling.CONDITION :].ctypes.data), None)
         assistants = [
             threading.Thread(target=assist, args=(self._address, index), name="kernels", daemon=True)
             for index in range(1, threads)

@@ -8,9 +8,7 @@ asleep or descheduled, unless it is in the middle of a task.
 
 from typing import Any
 
-from llvmlite import ir
-
-from intarsia.kernels.language import ADDRESS, I32, I64, VOID, Code, Operand, Value, Variable, Words
+from intarsia.kernels.language import I32, I64, VOID, Code, Operand, Value, Variable, Words
 from intarsia.kernels.targets import Target
 
 # An operation's words: it covers COUNT items, PER_TASK at a time, once for each of PARTS.
@@ -19,14 +17,16 @@ OPERATION_WORDS = 24
 
 # The shared state's words. Those that change often have cache lines to themselves.
 LINE = 16
-TABLE, LENGTH, THREADS, ALIVE, RUNNING = range(5)
-_SIGNAL, _SLEEPERS, _UNFINISHED, _MUTEX, _CONDITION, QUEUES = (LINE * line for line in range(1, 7))
+TABLE, LENGTH, THREADS, ALIVE, RUNNING, C_FUNCTIONS = range(6)
+# Their addresses lie from C_FUNCTIONS on.
+PTHREAD_CALLS = ("mutex_lock", "mutex_unlock", "cond_wait", "cond_broadcast")
+_SIGNAL, _SLEEPERS, _UNFINISHED, MUTEX, CONDITION, QUEUES = (LINE * line for line in range(1, 7))
 
 # A queue is one word: operation, end, next task. One atomic add claims a task and says whose it is.
 _FIELD_BITS = 24
 _FIELD = (1 << _FIELD_BITS) - 1
 
-_SPINS = 3000  # in the order of 100 microseconds, which outlasts most tasks
+_SPINS = 3000  # 40 to 150 microseconds by the CPU, which outlasts most tasks
 
 
 class _State:
@@ -44,7 +44,8 @@ class _State:
         return Value(self.code, self.code.builder.atomic_rmw(how, address, raw, "seq_cst"))
 
     def pthread(self, name: str, *words: int) -> None:
-        self.code.call(f"pthread_{name}", I32, *(self.words + word for word in words))
+        address = self.words[C_FUNCTIONS + PTHREAD_CALLS.index(name)]
+        self.code.call_address(address, *(self.words + word for word in words))
 
     def operation(self, index: Value) -> Words:
         return self.code.pointer(Words, self.words[TABLE]) + index * OPERATION_WORDS
@@ -52,9 +53,9 @@ class _State:
     def signal(self) -> None:
         self.update("add", _SIGNAL, 1)
         with self.code.when(self.read(_SLEEPERS) > 0):
-            self.pthread("mutex_lock", _MUTEX)
-            self.pthread("mutex_unlock", _MUTEX)
-            self.pthread("cond_broadcast", _CONDITION)
+            self.pthread("mutex_lock", MUTEX)
+            self.pthread("mutex_unlock", MUTEX)
+            self.pthread("cond_broadcast", CONDITION)
 
     def wait(self, seen: Value) -> None:
         """Until the next signal. Spins only inside a program, and briefly."""
@@ -67,12 +68,12 @@ class _State:
             else:
                 code.call("llvm.aarch64.isb", VOID, Value(code, I32(15)))
         with code.when(spins.value.equals(0)):
-            self.pthread("mutex_lock", _MUTEX)
+            self.pthread("mutex_lock", MUTEX)
             self.update("add", _SLEEPERS, 1)
             with code.repeat(lambda: self.read(_SIGNAL).equals(seen)):
-                self.pthread("cond_wait", _CONDITION, _MUTEX)
+                self.pthread("cond_wait", CONDITION, MUTEX)
             self.update("sub", _SLEEPERS, 1)
-            self.pthread("mutex_unlock", _MUTEX)
+            self.pthread("mutex_unlock", MUTEX)
 
     def open(self, start: Value) -> None:
         """Deal out the first operation from `start` on that has tasks, or end the program."""
@@ -115,13 +116,9 @@ class _State:
         return finished.value
 
     def _run_task(self, operation: Words, task: Value) -> None:
-        builder = self.code.builder
         first, part = task // operation[PARTS] * operation[PER_TASK], task % operation[PARTS]
         last = (first + operation[PER_TASK]).at_most(operation[COUNT])
-        kernel = builder.inttoptr(operation[KERNEL].raw, ir.FunctionType(VOID, [I64] * 4).as_pointer())
-        builder.call(
-            kernel, [builder.ptrtoint((operation + ARGUMENTS).raw, I64), first.raw, last.raw, part.raw]
-        )
+        self.code.call_address(operation[KERNEL], operation + ARGUMENTS, first, last, part)
 
     def work_while(self, flag: int) -> None:
         seen = Variable(self.read(_SIGNAL))
@@ -133,12 +130,6 @@ class _State:
 
 def _has_task(queue: Value) -> Value:
     return (queue & _FIELD) < (queue >> _FIELD_BITS & _FIELD)
-
-
-def _prepare(state: _State) -> None:
-    defaults = Value(state.code, ADDRESS(None))
-    state.code.call("pthread_mutex_init", I32, state.words + _MUTEX, defaults)
-    state.code.call("pthread_cond_init", I32, state.words + _CONDITION, defaults)
 
 
 def _run(state: _State) -> None:
@@ -157,8 +148,8 @@ def _dismiss(state: _State) -> None:
 
 
 def emit_scheduler(module: Any, target: Target) -> None:
-    """Define `team_prepare`, `team_run`, `team_assist` and `team_dismiss`, each of (state, thread)."""
-    for body in (_prepare, _run, _assist, _dismiss):
+    """Define `team_run`, `team_assist` and `team_dismiss`, each of (state, thread)."""
+    for body in (_run, _assist, _dismiss):
         code = Code(module, target, f"team{body.__name__}", 2)
         body(_State(code))
         code.finish()

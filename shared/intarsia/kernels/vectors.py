@@ -22,6 +22,13 @@ def zeros(code: Code) -> Value:
     return code.constants(F32, [0.0] * LANES)
 
 
+def prefetch_column(start: Floats, rows: Operand, stride: Value) -> None:
+    """One group of each row, a pattern that the hardware does not foresee."""
+    for row in start.code.range(0, rows):
+        for at in GROUP_VECTORS:
+            (start + row * stride + at).prefetch()
+
+
 def _fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
     while vector.lanes > 1:
         half = vector.lanes // 2
