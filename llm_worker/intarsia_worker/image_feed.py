@@ -14,6 +14,9 @@ from intarsia.vision_pool import VisionPool
 FIRST_RETRY_SECONDS = 0.02
 MAX_RETRY_SECONDS = 0.5
 
+# Given a call's failure, and the seconds waited since the last reply.
+RetryPolicy = Callable[[Unavailable, float], bool]
+
 
 @dataclass(frozen=True)
 class ReadyPiece:
@@ -33,8 +36,8 @@ class ImageFeed:
         self._layout: Layout | None = None
         self._missing: set[int] = set()
 
-    async def replies(self, may_wait: Callable[[float], bool]) -> AsyncGenerator[Layout | ReadyPiece]:
-        """The layout, then each piece once. Raises Unavailable when `may_wait(seconds waited)` is false."""
+    async def replies(self, may_retry: RetryPolicy) -> AsyncGenerator[Layout | ReadyPiece]:
+        """The layout, then each piece once. Raises Unavailable once `may_retry` says no."""
         waited, pause = 0.0, FIRST_RETRY_SECONDS
         while self._layout is None or self._missing:
             try:
@@ -42,8 +45,8 @@ class ImageFeed:
                     async for reply in replies:
                         waited, pause = 0.0, FIRST_RETRY_SECONDS
                         yield reply
-            except Unavailable:
-                if not may_wait(waited):
+            except Unavailable as error:
+                if not may_retry(error, waited):
                     raise
                 await asyncio.sleep(pause)
                 waited, pause = waited + pause, min(2 * pause, MAX_RETRY_SECONDS)

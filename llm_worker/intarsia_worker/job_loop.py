@@ -1,12 +1,13 @@
 """Claims jobs while the worker has room for them."""
 
 import asyncio
+import random
 import time
-from typing import NoReturn
 
 from intarsia.connections import REDIS_ERRORS
 from intarsia.queue.consumer import JobConsumer, Lease
-from intarsia_worker.job_run import JobRun, Services
+from intarsia_worker.job_run import JobRun
+from intarsia_worker.job_services import Services
 
 IDLE_POLL_SECONDS = 0.5  # for jobs that were handed back; a new job ends the wait at once
 BUSY_POLL_SECONDS = 0.02
@@ -20,17 +21,21 @@ class JobLoop:
         self._settings = services.settings
         # Jobs that await images hold no running slot, so they have a limit of their own.
         self._max_awaiting = max(8, 2 * services.settings.max_sequences)
+        self._was_woken = False
+        self._claim_in_flight = asyncio.Lock()
+        self._claiming: asyncio.Task[None] | None = None
 
-    async def run(self) -> NoReturn:
-        while True:
-            try:
-                await self._claim_once()
-            except REDIS_ERRORS as error:
-                self._services.keeper.note_outage(error)
-                await asyncio.sleep(IDLE_POLL_SECONDS / 2)
+    def start(self, tasks: asyncio.TaskGroup) -> None:
+        self._claiming = tasks.create_task(self._keep_claiming())
+
+    async def stop_claiming(self) -> None:
+        # Jobs in a reply that nobody read would wait out their lease, and lose a try.
+        async with self._claim_in_flight:
+            if self._claiming:
+                self._claiming.cancel()
 
     async def drain(self, seconds: float) -> None:
-        """Let jobs finish for a while, then hand over the rest. Call it once `run` is cancelled."""
+        """Let jobs finish for a while, then hand over the rest. Call `stop_claiming` first."""
         if self.runs:
             await asyncio.wait(self.runs.values(), timeout=seconds)
         for task in self.runs.values():
@@ -39,28 +44,42 @@ class JobLoop:
         while len(self._services.keeper) and time.monotonic() < give_up_at:
             await asyncio.sleep(BUSY_POLL_SECONDS)
 
+    async def _keep_claiming(self) -> None:
+        while True:
+            try:
+                await self._claim_once()
+            except REDIS_ERRORS as error:
+                self._services.keeper.note_outage(error)
+                await asyncio.sleep(IDLE_POLL_SECONDS / 2)
+
     async def _claim_once(self) -> None:
         priorities = self._priorities_with_room()
-        suspects = [run.lease.tries for run in self.runs if run.lease.tries and not run.has_progressed]
+        suspects = [run.lease.tries for run in self.runs if run.is_suspect]
         if not priorities or self._settings.max_tries - 1 in suspects:
             await asyncio.sleep(BUSY_POLL_SECONDS)
             return
-        takes_lapsed = "live" in priorities and self._services.keeper.is_settled
-        leases, until_lapse = await self._consumer.claim(
-            priorities, lapsed=takes_lapsed, suspect=not suspects
-        )
-        for lease in leases:
-            self._begin(lease)
+        async with self._claim_in_flight:
+            leases, until_lapse = await self._consumer.claim(
+                priorities, lapsed=self._services.keeper.is_settled, suspect=not suspects
+            )
+            for lease in leases:
+                self._begin(lease)
+        was_woken, self._was_woken = self._was_woken, False
         if leases:
             await asyncio.sleep(0)  # lets the jobs say whether they await images
             return
+        if was_woken:  # a new job wakes every idle worker; those that lost the race sit out the next ones
+            await asyncio.sleep(random.uniform(0, BUSY_POLL_SECONDS))
         is_waiting_on_self = suspects or len(priorities) < 2
         longest = BUSY_POLL_SECONDS if is_waiting_on_self else IDLE_POLL_SECONDS
-        await self._consumer.wait_for_jobs(priorities, min(until_lapse + 0.01, longest))
+        self._was_woken = await self._consumer.wait_for_jobs(priorities, min(until_lapse + 0.01, longest))
 
     def _priorities_with_room(self) -> list[str]:
         live = [run for run in self.runs if run.is_live]
-        num_batch_choices = sum(run.num_choices for run in self.runs if not run.is_live)
+        batch = [run for run in self.runs if not run.is_live]
+        # With no encoder up, batch jobs that await one must not keep text-only ones out.
+        is_stranded = self._services.vision.is_down and len(batch) < self._max_awaiting
+        num_batch_choices = sum(run.num_choices for run in batch if not (is_stranded and run.awaits_images))
         short_of_blocks = self._services.engine.engine.scheduler.first_without_room
         priorities = []
         if (
@@ -69,14 +88,14 @@ class JobLoop:
             and not (short_of_blocks and short_of_blocks.is_live)
         ):
             priorities.append("live")
-        if num_batch_choices == 0:  # one batch job at a time goes first, so that batch work never stops
+        if not batch:  # one batch job at a time goes first, so that batch work never stops
             priorities.insert(0, "batch")
         elif num_batch_choices < self._settings.max_sequences // 2 and not short_of_blocks:
             priorities.append("batch")
         return priorities
 
     def _begin(self, lease: Lease) -> None:
-        run = JobRun(lease, self._services)
+        run = JobRun(lease, self._services, self._may_hold)
         task = self.runs[run] = asyncio.create_task(self._run_job(run))
         task.add_done_callback(lambda _: self._end(run))
         self._services.keeper.hold(lease, on_lost=task.cancel)
@@ -92,4 +111,7 @@ class JobLoop:
                 not other.has_progressed and not other.awaits_images for other in self.runs.keys() - {run}
             ):
                 await asyncio.sleep(BUSY_POLL_SECONDS)
-        await run.run(lambda: sum(other.awaits_images for other in self.runs) <= self._max_awaiting // 2)
+        await run.run()
+
+    def _may_hold(self) -> bool:
+        return sum(run.awaits_images for run in self.runs) <= self._max_awaiting // 2

@@ -17,7 +17,7 @@ from intarsia.vision_pool import VisionPool
 from intarsia_worker.engine import Engine
 from intarsia_worker.engine_thread import EngineThread
 from intarsia_worker.job_loop import JobLoop
-from intarsia_worker.job_run import Services
+from intarsia_worker.job_services import Services
 from intarsia_worker.lease_keeper import LeaseKeeper
 from intarsia_worker.prompt import PromptRenderer
 from intarsia_worker.runners import open_runner
@@ -73,11 +73,11 @@ async def _serve_jobs(jobs: JobLoop, services: Services, announcer: Announcer) -
             tasks.create_task(services.engine.watch(services.settings.engine_timeout_seconds)),
             tasks.create_task(_update_gauges(jobs, services)),
         ]
-        claiming = tasks.create_task(jobs.run())
+        jobs.start(tasks)
         await asyncio.sleep(0)  # the first heartbeat then has the gauges
         async with announcer:
             await stopping.wait()
-            claiming.cancel()
+            await jobs.stop_claiming()
         await jobs.drain(services.settings.drain_seconds)
         await services.engine.stop()
         for task in upkeep:

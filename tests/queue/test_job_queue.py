@@ -41,7 +41,7 @@ class Rig:
         await self.worker.write([lease])
 
     async def let_leases_lapse(self):
-        key = f"{model_shard('m')}leases"
+        key = f"{model_shard('m')}leases:live"
         await self.redis.zadd(key, dict.fromkeys(await self.redis.zrange(key, 0, -1), 0))
 
     async def result(self, job_id):

@@ -22,7 +22,9 @@ class Lease:
     token: str
     payload: bytes
     age_seconds: float
-    tries: int
+    tries: int  # workers that died on it in a row, with no progress to excuse it
+    is_excusable: bool  # progress would excuse one more
+    lost_encoders: int  # that died in a row while they had its images
     events: list[bytes]
     num_stored: int = field(init=False)
     ends: bool = False  # the last event is the final one
@@ -66,15 +68,15 @@ class JobConsumer:
         arguments: list[Any] = [token, self._worker_id, settings.lease_seconds, settings.max_tries]
         wait, *jobs = await self._claim([self._shard], [*arguments, int(lapsed), int(suspect), *priorities])
         leases = [
-            Lease(job_id.decode(errors="replace"), token, payload, float(age), tries, events)
-            for job_id, payload, age, tries, events in jobs
+            Lease(job_id.decode(errors="replace"), token, job, float(age), tries, bool(excuses), losses, log)
+            for job_id, job, age, tries, excuses, losses, log in jobs
         ]
         return leases, float(wait)
 
-    async def wait_for_jobs(self, priorities: Sequence[str], seconds: float) -> None:
-        """Returns once a job of these priorities is unclaimed, or after `seconds`."""
+    async def wait_for_jobs(self, priorities: Sequence[str], seconds: float) -> bool:
+        """True once a job of these priorities is unclaimed, or False after `seconds`."""
         streams: Any = {f"{self._shard}ready:{name}": "0" for name in priorities}
-        await self._redis.xread(streams, count=1, block=max(1, round(seconds * 1000)))
+        return bool(await self._redis.xread(streams, count=1, block=max(1, round(seconds * 1000))))
 
     async def write(self, leases: Sequence[Lease]) -> None:
         """Renew the leases and store their new events, in one round trip."""
@@ -96,5 +98,5 @@ class JobConsumer:
                 lease.num_stored = length
 
     async def release(self, lease: Lease, delay_seconds: float = 0) -> None:
-        await self._release([self._shard], [lease.job_id, lease.token, delay_seconds])
+        await self._release([self._shard], [lease.job_id, lease.token, delay_seconds, lease.lost_encoders])
         lease.lost = True

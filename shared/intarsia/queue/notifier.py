@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 MAX_UNREAD_EVENTS = 256
 RECONNECT_SECONDS = 0.25
+POLL_SECONDS = 5  # a follower that hears nothing reads the log, which also enforces the deadline
 
 # Keeps the connection in subscriber mode while nobody follows a job.
 _IDLE_CHANNEL = f"{KEY_PREFIX}idle"
@@ -26,11 +27,30 @@ class Inbox:
     def __init__(self) -> None:
         self.events: deque[tuple[int, bytes]] = deque(maxlen=MAX_UNREAD_EVENTS)
         self.missed = True  # events may have been written that were not pushed
+        self.was_silent = False  # nothing was pushed for a whole period
         self.changed = asyncio.Event()
+        self._has_heard = False
+        # One timer for each period, since one for each event would be much of a gateway's work.
+        self._timer = asyncio.get_running_loop().call_later(POLL_SECONDS, self._poll)
+
+    def push(self, number: int, event: bytes) -> None:
+        self.events.append((number, event))
+        self._has_heard = True
+        self.changed.set()
 
     def mark_missed(self) -> None:
         self.missed = True
         self.changed.set()
+
+    def close(self) -> None:
+        self._timer.cancel()
+
+    def _poll(self) -> None:
+        if not self._has_heard:
+            self.was_silent = True
+            self.mark_missed()
+        self._has_heard = False
+        self._timer = asyncio.get_running_loop().call_later(POLL_SECONDS, self._poll)
 
 
 class Notifier:
@@ -51,6 +71,7 @@ class Notifier:
         try:
             yield inbox
         finally:
+            inbox.close()
             self._inboxes[channel].remove(inbox)
             if not self._inboxes[channel]:
                 del self._inboxes[channel]
@@ -101,7 +122,6 @@ class Notifier:
             for inbox in self._inboxes.get(message["channel"], ()):
                 if message["type"] == "message":
                     number, _, event = message["data"].partition(b":")
-                    inbox.events.append((int(number), event))
-                    inbox.changed.set()
+                    inbox.push(int(number), event)
                 elif message["type"] == "subscribe":
                     inbox.mark_missed()

@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -22,8 +21,8 @@ from intarsia.v1.common_pb2 import PRIORITY_BATCH
 from intarsia.v1.jobs_pb2 import Event, Job
 
 EVENTS_PER_READ = 1024
-POLL_SECONDS = 5  # a follower that hears nothing reads the log, which also enforces the deadline
-OUTAGE_SECONDS = 120  # how long a follower waits for Redis to return
+FIRST_CONTACT_SECONDS = 5  # how long a follower waits for a Redis that never answered
+OUTAGE_SECONDS = 120  # and for one that did
 REPLICA_WAIT_MS = 3000
 
 
@@ -49,6 +48,7 @@ class JobQueue:
         self._redis = redis
         self._settings = settings
         self._notifier = Notifier(redis)
+        self._has_reached_redis = False
         self._enqueue, self._cancel, self._read = (script(redis, n) for n in ("enqueue", "cancel", "read"))
 
     async def submit(self, submission: Submission, idempotency_key: str | None = None) -> str:
@@ -71,6 +71,7 @@ class JobQueue:
             except NoScriptError:
                 await self._redis.script_load(self._enqueue.script)
                 replies = await self._run_enqueues(calls)
+        self._has_reached_redis = True
         return [_accepted_id(*reply) for reply in replies]
 
     async def cancel(self, job_id: str) -> bool:
@@ -103,17 +104,15 @@ class JobQueue:
     async def follow(self, job_id: str, after: int = 0) -> AsyncGenerator[tuple[int, Event]]:
         """Each event past number `after` with its number, once and in order, up to the final one."""
         with self._notifier.inbox(f"{job_key(job_id)}:events") as inbox:
-            has_read = was_silent = False
             while True:
                 inbox.changed.clear()
                 if inbox.missed:
-                    inbox.missed = False
-                    status, part = await self._read_part_patiently(job_id, after, has_read)
+                    was_silent, inbox.missed, inbox.was_silent = inbox.was_silent, False, False
+                    status, part = await self._read_part_patiently(job_id, after)
                     if status.state == "finished" and not part:
                         return
                     if part and was_silent and not inbox.events:
                         self._notifier.reconnect()
-                    has_read, was_silent = True, False
                     inbox.missed |= len(part) == EVENTS_PER_READ
                 elif inbox.events:
                     number, data = inbox.events.popleft()
@@ -121,11 +120,7 @@ class JobQueue:
                     part = [data] if number == after + 1 else []
                 else:
                     part = []
-                    with suppress(TimeoutError):
-                        async with asyncio.timeout(POLL_SECONDS):
-                            await inbox.changed.wait()
-                    if not inbox.changed.is_set():
-                        inbox.missed = was_silent = True
+                    await inbox.changed.wait()
                 for data in part:
                     after += 1
                     event = parse_stored(Event, data)
@@ -208,15 +203,15 @@ class JobQueue:
     async def _read_part(self, job_id: str, after: int, limit: int) -> tuple[JobStatus, list[bytes]]:
         with reaching(self._redis):
             reply = await self._read([job_shard(job_id)], [job_id, min(max(after, 0), 2**53), limit])
+        self._has_reached_redis = True
         if reply is None:
             raise no_such_job(job_id)
         state, created, deadline, tries, num_events, events = reply
         return JobStatus(state.decode(), float(created), float(deadline), int(tries), num_events), events
 
-    async def _read_part_patiently(
-        self, job_id: str, after: int, has_read: bool
-    ) -> tuple[JobStatus, list[bytes]]:
-        give_up_at = asyncio.get_running_loop().time() + (OUTAGE_SECONDS if has_read else POLL_SECONDS)
+    async def _read_part_patiently(self, job_id: str, after: int) -> tuple[JobStatus, list[bytes]]:
+        patience = OUTAGE_SECONDS if self._has_reached_redis else FIRST_CONTACT_SECONDS
+        give_up_at = asyncio.get_running_loop().time() + patience
         while True:
             try:
                 return await self._read_part(job_id, after, EVENTS_PER_READ)

@@ -1,12 +1,16 @@
 -- Shared by every script. KEYS[1] is the shard's prefix, which holds the hash tag of all its keys.
 local shard = KEYS[1]
-local leases = shard .. 'leases' -- job id -> when another worker may take it
 local used_bytes = shard .. 'bytes'
 local clock = redis.call('TIME')
 local now = clock[1] + clock[2] / 1e6
 
 local function job_key(id)
   return shard .. 'job:' .. id
+end
+
+-- Job id -> when another worker may take it.
+local function leases(priority)
+  return shard .. 'leases:' .. priority
 end
 
 local function append_event(id, number, event)
@@ -17,6 +21,14 @@ end
 
 local function log_length(id)
   return redis.call('XLEN', job_key(id) .. ':events')
+end
+
+-- Progress excuses only so many crashes, or a job that crashes after each token would never be given up.
+local EXCUSED_CRASHES = 6
+
+local function is_excused(id)
+  local mark, crashes = unpack(redis.call('HMGET', job_key(id), 'mark', 'crashes'))
+  return log_length(id) > tonumber(mark) and (tonumber(crashes) or 0) < EXCUSED_CRASHES
 end
 
 -- The serialised events after number `after`.
@@ -36,8 +48,8 @@ local function finish(id, keep_uploads)
     unpack(redis.call('HMGET', job, 'priority', 'size', 'ttl_ms', 'entry', 'idempotency'))
   redis.call('HSET', job, 'state', 'finished')
   redis.call('HDEL', job, 'token', 'entry')
-  redis.call('ZREM', leases, id)
   if priority then
+    redis.call('ZREM', leases(priority), id)
     redis.call('ZREM', shard .. 'open:' .. priority, id)
     if entry then redis.call('XDEL', shard .. 'ready:' .. priority, entry) end
   end

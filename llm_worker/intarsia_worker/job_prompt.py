@@ -1,0 +1,125 @@
+"""From a job's input to the prompt that the engine reads: token ids, and embeddings as they arrive."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import aclosing
+
+from intarsia.errors import InvalidRequest, Unavailable, prompt_too_long
+from intarsia.queue.consumer import Lease
+from intarsia.spans import find_spans
+from intarsia.v1.common_pb2 import PRIORITY_BATCH, ImageSource
+from intarsia.v1.jobs_pb2 import Job, Timeline
+from intarsia.v1.vision_pb2 import ImageLayout, Layout, ResolveRequest
+from intarsia.vision_pool import EncoderLost
+from intarsia_worker.given_embeddings import load_given_embeddings
+from intarsia_worker.image_feed import ImageFeed, content_hashes, pin_content
+from intarsia_worker.job_services import Services
+from intarsia_worker.sequence import Slot
+from intarsia_worker.splice import Prompt
+
+INLINE_RENDER_BYTES = 4096  # a shorter chat takes less time than the hop to a thread
+
+# Given the prompt, whose slots may still be empty, and each span's content hash.
+OnPrompt = Callable[[Prompt, list[str]], Awaitable[None]]
+
+
+class PromptLoader:
+    """`may_hold` says whether the worker has room to keep a job that no vision service will take."""
+
+    def __init__(
+        self, lease: Lease, services: Services, timeline: Timeline, may_hold: Callable[[], bool]
+    ) -> None:
+        self.awaits_images = False
+        self.ready_at = time.monotonic()  # when the last embedding came
+        self._lease = lease
+        self._services = services
+        self._timeline = timeline
+        self._may_hold = may_hold
+
+    async def load(self, job: Job, pinned_hashes: list[str], on_prompt: OnPrompt) -> None:
+        """Returns once every slot is filled. Raises Unavailable if the job should go back to the queue."""
+        services = self._services
+        token_ids, sources = await self._token_stream(job)
+        given = job.tokens.embeddings
+        # Given embeddings may overwrite a span of Qwen-VL's own ids, which then names no image.
+        if not given and find_spans(token_ids, services.family.span_start_id):
+            request = ResolveRequest(
+                model=job.model,
+                token_ids=token_ids,
+                images=sources,
+                job_id=self._lease.job_id,
+                priority=job.priority,
+                max_prompt_tokens=services.engine.engine.max_model_len - 1,
+            )
+            pin_content(request, pinned_hashes)
+            await self._load_images(request, on_prompt)
+            return
+        width = services.family.decoder.embedding_width
+        embeddings = await load_given_embeddings(given, len(token_ids), width, services.store)
+        prompt = self._prompt(token_ids, list(embeddings), [])
+        for slot, embedding in embeddings.items():
+            prompt.fill(slot, embedding)
+        self.ready_at = time.monotonic()
+        await on_prompt(prompt, [])
+
+    async def _token_stream(self, job: Job) -> tuple[list[int], list[ImageSource]]:
+        if not job.HasField("chat"):
+            return list(job.tokens.ids), list(job.tokens.images)
+        if len(self._lease.payload) <= INLINE_RENDER_BYTES:
+            return self._services.renderer.render(job.chat)
+        return await asyncio.to_thread(self._services.renderer.render, job.chat)
+
+    async def _load_images(self, request: ResolveRequest, on_prompt: OnPrompt) -> None:
+        services, timeline, began = self._services, self._timeline, time.monotonic()
+        feed = ImageFeed(services.vision, services.store, request, services.family.decoder.embedding_width)
+        self.awaits_images, in_tower = True, 0
+        try:
+            async with aclosing(feed.replies(self._may_retry)) as replies:
+                async for reply in replies:
+                    self.ready_at = time.monotonic()
+                    if isinstance(reply, Layout):
+                        pieces = [piece for image in reply.images for piece in image.pieces]
+                        slots = [Slot(piece.position, piece.rows, piece.key) for piece in pieces]
+                        prompt = self._prompt(list(reply.token_ids), slots, list(reply.images))
+                        timeline.encoder, timeline.pieces = reply.encoder, len(slots)
+                        timeline.fetch_seconds = self.ready_at - began
+                        in_tower = int(request.priority != PRIORITY_BATCH)
+                        services.engine.live_jobs_in_tower += in_tower
+                        await on_prompt(prompt, content_hashes(reply))
+                    else:
+                        prompt.fill(prompt.slots[reply.index], reply.embedding)
+                        timeline.cached_pieces += reply.was_cached
+                        services.engine.wake()
+                        if not reply.was_cached:
+                            self._lease.lost_encoders = 0
+        finally:
+            self.awaits_images = False
+            services.engine.live_jobs_in_tower -= in_tower
+        timeline.encode_seconds = max(0, self.ready_at - began - timeline.fetch_seconds)
+
+    def _may_retry(self, error: Unavailable, waited: float) -> bool:
+        lease = self._lease
+        if isinstance(error, EncoderLost):
+            lease.lost_encoders += 1
+            if lease.lost_encoders > 1:  # its images may be the cause, which the queue finds out
+                return False
+        # A suspect is not left idle here, where another job's crash would cost it a try.
+        return waited < self._services.settings.image_wait_seconds and not lease.tries and self._may_hold()
+
+    def _prompt(self, token_ids: list[int], slots: list[Slot], images: list[ImageLayout]) -> Prompt:
+        family, limit = self._services.family, self._services.engine.engine.max_model_len - 1
+        if len(token_ids) > limit:
+            raise prompt_too_long(len(token_ids), limit)
+        if not token_ids:
+            raise InvalidRequest("the prompt has no tokens")
+        check_ids(token_ids, family.decoder.vocab_size, "token_ids")
+        return Prompt(token_ids, slots, family.rotary(len(token_ids), images))
+
+
+def check_ids(token_ids: Iterable[int], vocab_size: int, param: str) -> None:
+    for token_id in token_ids:
+        if not 0 <= token_id < vocab_size:
+            raise InvalidRequest(
+                f"{param} holds {token_id}, and the model's ids are 0 to {vocab_size - 1}", param
+            )

@@ -1,0 +1,26 @@
+"""What all of a worker's jobs share."""
+
+from dataclasses import dataclass
+
+from intarsia.metrics import Metrics
+from intarsia.models.base import Family
+from intarsia.settings import Settings
+from intarsia.store import EmbeddingStore
+from intarsia.vision_pool import VisionPool
+from intarsia_worker.engine_thread import EngineThread
+from intarsia_worker.lease_keeper import LeaseKeeper
+from intarsia_worker.prompt import PromptRenderer
+from intarsia_worker.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Services:
+    settings: Settings
+    family: Family
+    tokenizer: Tokenizer
+    renderer: PromptRenderer
+    engine: EngineThread
+    keeper: LeaseKeeper
+    vision: VisionPool
+    store: EmbeddingStore
+    metrics: Metrics
