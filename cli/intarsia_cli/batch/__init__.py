@@ -1,0 +1,1 @@
+"""`intarsia batch`: many images in, a table out."""

@@ -1,0 +1,45 @@
+"""The bytes of a row's image, for the few things that the command does with them itself."""
+
+import asyncio
+import hashlib
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from intarsia.data_url import file_too_large
+from intarsia.errors import ImageError
+from intarsia.settings import Settings
+
+if TYPE_CHECKING:
+    from intarsia_vision.loading import Fetcher
+
+
+def stamp_of(path: Path) -> str:
+    """Changes whenever the content does. Empty if there is no such file."""
+    with suppress(OSError, ValueError):
+        status = path.stat()
+        return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ino}"
+    return ""
+
+
+def hash_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def read_file(path: Path, settings: Settings) -> bytes:
+    max_bytes = int(settings.max_image_mb * 2**20)
+    try:
+        if (size := path.stat().st_size) > max_bytes:
+            raise file_too_large(size, max_bytes)
+        if not path.is_file():  # opening a pipe would wait for ever
+            raise ImageError(f"{path} is not a file")
+        return path.read_bytes()
+    except (OSError, ValueError) as error:
+        raise ImageError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+
+
+async def read_image(place: str | Path, fetcher: "Fetcher", settings: Settings) -> bytes:
+    if isinstance(place, Path):
+        return await asyncio.to_thread(read_file, place, settings)
+    return (await fetcher.fetch(place)).data or b""

@@ -1,0 +1,32 @@
+"""What the user asked for."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Options:
+    inputs: tuple[str, ...]
+    out: Path
+    html: Path | None = None
+
+    image_column: str = "image"
+    prompt_column: str | None = None
+    id_column: str | None = None
+    sheet: str | None = None
+    encoding: str | None = None
+    per_page: bool = False
+
+    prompts: tuple[str, ...] = ()
+    schema: str | None = None  # JSON
+    detail: str = "auto"
+    max_tokens: int = 1024
+    temperature: float = 0
+    seed: int | None = None
+    pages: str = ""
+    dpi: int = 0
+
+    retry_failed: bool = False
+    update: bool = False
+    overwrite: bool = False
+    window: int | None = None

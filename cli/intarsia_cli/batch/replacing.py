@@ -1,0 +1,54 @@
+"""Replaces a file whole or not at all, and only if this batch wrote it."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from intarsia.errors import ConfigError
+from intarsia_cli.batch.files import hash_of
+from intarsia_cli.batch.journal import Journal
+
+REMEMBERED_OUTPUTS = 64
+
+
+def claim(path: Path, journal: Journal, overwrite: bool) -> None:
+    """Raises unless `path` is free, empty, or as this batch left it. `overwrite` gives up what is there."""
+    if not path.exists():
+        return
+    if not path.is_file():
+        raise ConfigError(f"{path} is not a file")
+    if not path.stat().st_size or (digest := hash_of(path)) in journal.get("outputs", []):
+        return
+    if not overwrite:
+        raise ConfigError(
+            f"{path} exists, and was edited or not written by this batch. "
+            "Move it away, or pass --overwrite to replace it and start again"
+        )
+    _remember(digest, journal)
+
+
+@contextmanager
+def replacing(path: Path, journal: Journal) -> Iterator[Path]:
+    """Yields a path to write to."""
+    target = path.resolve()
+    # One name, so that the next run clears what a killed one left.
+    partial = target.with_name(f".{target.name}.partial")
+    partial.unlink(missing_ok=True)
+    try:
+        yield partial
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
+        claim(path, journal, overwrite=False)  # again, since a run can take days
+        _remember(hash_of(partial), journal)
+        if target.exists():
+            shutil.copymode(target, partial)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _remember(digest: str, journal: Journal) -> None:
+    others = [each for each in journal.get("outputs", []) if each != digest]
+    journal.set("outputs", [*others, digest][-REMEMBERED_OUTPUTS:])

@@ -1,0 +1,96 @@
+"""Decides which of a journal's answers still hold."""
+
+import logging
+import secrets
+from pathlib import Path
+from typing import Any
+
+from intarsia.errors import ConfigError
+from intarsia.settings import Settings
+from intarsia_cli.batch.files import hash_of, stamp_of
+from intarsia_cli.batch.journal import Entry, Journal
+from intarsia_cli.batch.options import Options
+from intarsia_cli.batch.rows import Source
+
+log = logging.getLogger(__name__)
+
+
+def answer_settings(options: Options, settings: Settings) -> dict[str, Any]:
+    """All that shapes an answer besides its row, by flag."""
+    return {
+        "--model": settings.model,
+        "--revision": settings.revision,
+        "--subfolder": settings.subfolder,
+        "--precision": settings.precision,
+        "--prompt": list(options.prompts),
+        "--prompt-column": options.prompt_column,
+        "--schema": options.schema,
+        "--detail": options.detail,
+        "--max-tokens": options.max_tokens,
+        "--temperature": options.temperature,
+        "--seed": options.seed,
+        "--pages": options.pages or settings.pdf_pages,
+        "--dpi": options.dpi or settings.pdf_dpi,
+    }
+
+
+def reconcile(journal: Journal, source: Source, digest: str, options: Options, settings: Settings) -> None:
+    """Leaves only answers that this run would give, or raises and changes nothing."""
+    wanted = answer_settings(options, settings)
+    with journal.transaction():
+        if options.overwrite:
+            journal.forget_all()
+        if journal.has_answers:
+            has_more_tokens = _check_settings(journal.get("settings"), wanted, options)
+            _check_input(journal, source, digest, options)
+            if options.retry_failed:
+                journal.forget_failed(and_cut=has_more_tokens)
+        if options.overwrite or options.retry_failed or not journal.get("round"):
+            start_round(journal)
+        journal.set("settings", wanted)
+        journal.set("input", digest)
+
+
+def start_round(journal: Journal) -> None:
+    """Jobs are keyed by round. Within one, a resumed run finds the jobs that it left on a fleet."""
+    journal.set("round", secrets.token_hex(16))
+
+
+def _check_settings(before: dict[str, Any], wanted: dict[str, Any], options: Options) -> bool:
+    changed = [flag for flag, value in before.items() if wanted.get(flag) != value]
+    # Answers that ended by themselves would end the same under a higher limit.
+    has_more_tokens = changed == ["--max-tokens"] and options.max_tokens > before["--max-tokens"]
+    if has_more_tokens and options.retry_failed:
+        log.warning("--max-tokens was %d; answers that were cut are asked again", before["--max-tokens"])
+    elif changed:
+        changes = "; ".join(f"{flag} was {str(before[flag] or 'not given')[:80]}" for flag in changed)
+        hint = "--retry-failed to ask only for the cut answers, " if has_more_tokens else ""
+        raise ConfigError(
+            f"the settings have changed since {options.out} was begun ({changes}). "
+            f"Pass {hint}--overwrite to start again, or another --out"
+        )
+    return has_more_tokens
+
+
+def _check_input(journal: Journal, source: Source, digest: str, options: Options) -> None:
+    change = "its rows differ" if digest != journal.get("input") else ""
+    for entry in journal.entries():
+        if _has_other_file(entry, source):
+            change = change or f"{entry.row.image} has other content"
+            journal.forget_row(entry.key)
+        if change and not options.update:
+            raise ConfigError(
+                f"the input has changed since {options.out} was begun ({change}). "
+                "Pass --update to keep the answers of unchanged rows, or --overwrite to start again"
+            )
+    if change:
+        log.warning("the input has changed (%s); unchanged rows keep their answers", change)
+
+
+def _has_other_file(entry: Entry, source: Source) -> bool:
+    sent = [answer for answer in entry.answers.values() if answer.file_hash and not answer.error]
+    if not sent or not isinstance(path := source.locate(entry.row.image), Path):
+        return False
+    if stamp_of(path) in ("", sent[0].file_stamp):
+        return False
+    return hash_of(path) != sent[0].file_hash

@@ -1,0 +1,180 @@
+"""A batch from start to end: read, reconcile, answer, write."""
+
+import asyncio
+import sys
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from intarsia.connections import queue_redis
+from intarsia.errors import ConfigError, InvalidRequest, Unavailable
+from intarsia.fleet import members
+from intarsia.logs import one_line
+from intarsia.queue import JobQueue
+from intarsia.settings import Settings
+from intarsia_cli.batch.feeder import Feeder
+from intarsia_cli.batch.inputs import open_source
+from intarsia_cli.batch.journal import Entry, Journal, journal_path, open_journal
+from intarsia_cli.batch.options import Options
+from intarsia_cli.batch.outputs import MAX_XLSX_ROWS, WRITERS, open_text
+from intarsia_cli.batch.progress import Tally, show_progress
+from intarsia_cli.batch.questions import Questions, TableQuestions, error_of
+from intarsia_cli.batch.replacing import claim, replacing
+from intarsia_cli.batch.resume import reconcile
+from intarsia_cli.batch.rows import Source
+from intarsia_cli.fleet_watch import require_fleet, served_model, while_served
+from intarsia_cli.local.supervisor import local_stack
+from intarsia_cli.signals import run_until_signal
+
+ROWS_FAILED_STATUS = 3
+ROWS_PER_WORKER = 128
+FAILURES_SHOWN = 5
+_QUESTION_OPTIONS = ("prompts", "schema", "detail", "max_tokens", "temperature", "seed", "pages", "dpi")
+
+
+def run_batch(options: Options, settings: Settings) -> int:
+    """The exit status."""
+    _check_paths(options)
+    if settings.redis_url and "model" not in settings.model_fields_set:
+        settings = settings.model_copy(update={"model": asyncio.run(_fleet_model(settings))})
+    source = open_source(options, settings)
+    with open_journal(journal_path(options.out)) as journal:
+        digest = journal.stage(source.rows)
+        if not journal.num_rows:
+            raise InvalidRequest(f"{options.inputs[0]} has no images or rows")
+        if options.out.suffix.lower() == ".xlsx" and journal.num_rows > MAX_XLSX_ROWS:
+            raise InvalidRequest(f"a sheet holds {MAX_XLSX_ROWS:,} rows; write .csv or .jsonl")
+        questions = _questions(source, options, settings)
+        for path in filter(None, (options.out, options.html)):
+            claim(path, journal, options.overwrite)
+        reconcile(journal, source, digest, options, settings)
+        batch = Batch(journal, questions, options, settings, source.is_openai)
+        batch.answer()
+        batch.write()
+        batch.summarise()
+    return ROWS_FAILED_STATUS if batch.tally.failed else 0
+
+
+class Batch:
+    def __init__(
+        self, journal: Journal, questions: Questions, options: Options, settings: Settings, is_openai: bool
+    ) -> None:
+        self._journal, self._questions, self._options, self._settings = journal, questions, options, settings
+        self._is_openai = is_openai
+        self.tally = Tally(journal.num_rows)
+
+    def answer(self) -> None:
+        tally = self.tally
+        for entry in self._journal.entries() if self._journal.has_answers else ():
+            if len(entry.answers) == self._questions.count:
+                tally.add_row(entry.answers.values())
+        tally.resumed = tally.done
+        if tally.resumed:
+            _say(f"Resuming: {tally.resumed:,} of {tally.total:,} rows were finished before")
+        if tally.done < tally.total:
+            try:
+                run_until_signal(self._answer_on_some_stack())
+            except SystemExit:
+                _say(f"Stopped at {tally.done:,} of {tally.total:,} rows; the same command resumes")
+                raise
+            except Unavailable as error:
+                raise Unavailable(
+                    error.message + (". The same command resumes" if tally.done else "")
+                ) from None
+
+    def write(self) -> None:
+        options, entries = self._options, self._journal.entries
+        suffix = options.out.suffix.lower()
+        with replacing(options.out, self._journal) as partial:
+            if self._is_openai and suffix == ".jsonl":
+                with open_text(partial) as file:
+                    file.writelines(entry.answers[0].openai_line for entry in entries())
+            else:
+                WRITERS[suffix](partial, self._questions.columns, map(self._questions.cells, entries()))
+        if options.html:
+            from intarsia_cli.batch.gallery import Gallery
+
+            with replacing(options.html, self._journal) as partial:
+                gallery = Gallery(self._questions, options, self._settings)
+                run_until_signal(gallery.write(partial, entries(), self.tally))
+
+    def summarise(self) -> None:
+        tally, options = self.tally, self._options
+        for entry in islice(filter(error_of, self._journal.entries()), min(tally.failed, FAILURES_SHOWN)):
+            label = self._questions.label(entry.row)
+            _say(f"Row {entry.position}{f' ({label})' if label else ''}: {error_of(entry)}")
+        written = " and ".join(map(str, filter(None, (options.out, options.html))))
+        _say(f"Wrote {written}: {tally.total - tally.failed:,} rows answered, {tally.failed:,} failed")
+        if tally.cut:
+            _say(f"Rows with an answer cut at the token limit (finish_reason is length): {tally.cut:,}")
+        if tally.failed:
+            _say("The output has each error; --retry-failed asks those rows again")
+
+    async def _answer_on_some_stack(self) -> None:
+        if self._settings.redis_url:
+            return await self._answer_on(self._settings)
+        # The journal is what lasts: this queue goes with the run, so its results need not linger.
+        own = {"workers": max(1, self._settings.workers), "result_ttl_seconds": 60}
+        async with local_stack(self._settings.model_copy(update=own)) as stack:
+            return await self._answer_on(stack.settings)
+
+    async def _answer_on(self, settings: Settings) -> None:
+        model = settings.model
+        needs_encoder = not settings.vision_target and any(
+            not self._is_openai or '"image_url"' in entry.row.request or '"file"' in entry.row.request
+            for entry in self._unfinished()
+        )
+        async with queue_redis(settings) as redis:
+            await require_fleet(redis, model, needs_encoder)
+            num_workers = sum(m.role == "worker" and m.model == model for m in await members(redis))
+            window = self._options.window or ROWS_PER_WORKER * max(1, num_workers)
+            queue = JobQueue(redis, settings)
+            feeder = Feeder(queue, self._journal, self._questions, self.tally)
+            progress = asyncio.create_task(show_progress(self.tally))
+            try:
+                await while_served(feeder.run(self._unfinished(), window), redis, model, needs_encoder)
+            finally:
+                progress.cancel()
+                await feeder.withdraw()
+                await queue.close()
+                await asyncio.wait([progress])
+
+    def _unfinished(self) -> Iterator[Entry]:
+        return (entry for entry in self._journal.entries() if len(entry.answers) < self._questions.count)
+
+
+def _check_paths(options: Options) -> None:
+    if options.out.suffix.lower() not in WRITERS:
+        raise ConfigError(f"--out must end in one of {', '.join(WRITERS)}")
+    if options.html and options.html.suffix.lower() not in (".html", ".htm"):
+        raise ConfigError("--html must end in .html")
+    for path in filter(None, (options.out, options.html)):
+        if path.exists() and any(path.resolve() == Path(name).resolve() for name in options.inputs):
+            raise ConfigError(f"{path} is the input; give another --out")
+        path.parent.mkdir(parents=True, exist_ok=True)
+
+
+async def _fleet_model(settings: Settings) -> str:
+    async with queue_redis(settings) as redis:
+        model = await served_model(redis, settings)
+        await require_fleet(redis, model, needs_encoder=False)
+        return model
+
+
+def _questions(source: Source, options: Options, settings: Settings) -> Questions:
+    if not source.is_openai:
+        return TableQuestions(source, options, settings)
+    for name in (*_QUESTION_OPTIONS, "per_page"):
+        if getattr(options, name) != getattr(Options, name):
+            flag = "prompt" if name == "prompts" else name.replace("_", "-")
+            raise InvalidRequest(
+                f"--{flag} does not apply to an OpenAI batch file, whose lines say what to ask"
+            )
+    from intarsia_cli.batch.openai_lines import OpenAIQuestions
+
+    return OpenAIQuestions(settings)
+
+
+def _say(text: str) -> None:
+    """Input may hold a terminal's control codes."""
+    print("".join(c if c.isprintable() else "?" for c in one_line(text)), file=sys.stderr)
