@@ -60,7 +60,7 @@ def test_products_of_the_largest_levels_do_not_saturate(target):
     program = Program(library)
     program.multiply(add_quantise(program, rows), 3, matrix, Finish.STORE, out)
     Team(library, 1).run(program, {})
-    np.testing.assert_allclose(out[:, :3], rows @ rows.T, rtol=1e-5, atol=1e-5)
+    np.testing.assert_allclose(out[:, :3], rows @ rows.T, rtol=0.01, atol=1e-5)
 
 
 @pytest.mark.parametrize("threads", [2, 5, 32])

@@ -59,16 +59,19 @@ def test_a_long_prompt_matches_fp32():
     assert worst_row_error(logits, reference_logits(family, prompt)) < INT8_ERROR
 
 
-def test_every_instruction_set_of_this_cpu_gives_the_same_logits():
-    family = RandomDecoder()
-    batch = batch_of((random_prompt(family.decoder, 47, 3, range(3)), 0, 47))
-    expected = open_native(family).logits(batch)
-    best = best_target()
-    others = [*host_targets()[1:], replace(best, dot="portable", tile_rows=2)]
+def test_every_instruction_set_of_this_cpu_matches_fp32_and_its_own_kind_exactly():
+    family, best = RandomDecoder(), best_target()
+    prompt = random_prompt(family.decoder, 47, 3, range(3))
+    targets = [*host_targets(), replace(best, dot="portable", tile_rows=2)]
     if best.name == "avx512-vnni":  # AVX-VNNI's code, in an encoding that this CPU has
-        others.append(replace(best, register_bits=256, tile_vectors=1))
-    for target in others:
-        np.testing.assert_array_equal(open_native(family, target=target).logits(batch), expected, target.name)
+        targets.append(replace(best, register_bits=256, tile_vectors=1))
+    first_of_kind = {}
+    for target in targets:
+        logits = open_native(family, target=target).logits(batch_of((prompt, 0, 47)))
+        assert worst_row_error(logits, reference_logits(family, prompt)) < INT8_ERROR, target
+        np.testing.assert_array_equal(
+            logits, first_of_kind.setdefault(target.dot == "madd", logits), target.name
+        )
 
 
 @pytest.mark.parametrize("threads", [1, 2, 7])

@@ -29,9 +29,11 @@ def test_the_tower_matches_torch_whatever_the_threads_and_the_instruction_set(vi
     embeddings = encoder.encode(inputs, 2)
     assert worst_row_error(embeddings[1], expected) < 0.04
     assert worst_row_error(embeddings[0], expected) > 0.2
-    for target in host_targets():
-        other = NativeEncoder(family, settings.model_copy(update={"threads": 3}), profile, target)
-        np.testing.assert_array_equal(other.encode(inputs, 2), embeddings, target.name)
+    threaded = settings.model_copy(update={"threads": 3})
+    np.testing.assert_array_equal(NativeEncoder(family, threaded, profile).encode(inputs, 2), embeddings)
+    for target in host_targets()[1:]:
+        other = NativeEncoder(family, settings, profile, target)
+        assert worst_row_error(other.encode(inputs, 2)[1], expected) < 0.04, target.name
 
 
 def test_another_family_is_left_to_the_next_encoder():

@@ -25,6 +25,7 @@ from intarsia.kernels.vectors import (
     nearest,
     prefetch_column,
     quantise,
+    reach,
     zeros,
 )
 
@@ -63,7 +64,8 @@ def bundle_keys(
             column = heads * width + start + at
             peak, sums = Variable(zeros(code) + 1e-30), Variable(zeros(code).bits_as(I32))
             for index in code.range(0, GROUP):
-                peak.value = peak.value.at_least(key(index).vector(column).math("fabs"))
+                value, partner = key(index).vector(column), key(index ^ 1).vector(column)
+                peak.value = peak.value.at_least(reach(value, partner))
             factor = code.value(127.0) / peak.value
             for index in code.range(0, GROUP, 4):
                 levels = [nearest(key(index + i).vector(column), factor) for i in range(4)]

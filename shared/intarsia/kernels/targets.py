@@ -28,7 +28,7 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 TARGETS = (
     Target("avx512-vnni", "x86_64", "x86-64-v4", (*_AVX512, "avx512vnni"), "vnni", 512, 6, 4),
     Target("avx-vnni", "x86_64", "x86-64-v3", (*_AVX2, "avxvnni"), "vnni", 256, 6, 1),
-    Target("avx512", "x86_64", "x86-64-v4", _AVX512, "madd", 512, 6, 2),
+    Target("avx512", "x86_64", "x86-64-v4", _AVX512, "madd", 512, 6, 4),
     Target("avx2", "x86_64", "x86-64-v3", _AVX2, "madd", 256, 4, 1),
     Target("arm-dotprod", "aarch64", "generic", ("dotprod",), "sdot", 128, 6, 1),
     Target("arm", "aarch64", "generic", (), "portable", 128, 4, 1),

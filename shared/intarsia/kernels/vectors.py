@@ -17,6 +17,11 @@ _ROUNDER_BITS = 0x4B400000
 _EXP2_TERMS = (0.00958285, 0.05590643, 0.24024099, 0.69312419, 1.0)
 _ROUGH_EXP2_TERMS = (0.23986403, 0.70294179, 1.0)
 
+_MADD_INTRINSICS = {
+    256: ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
+    512: ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
+}
+
 
 def zeros(code: Code) -> Value:
     return code.constants(F32, [0.0] * LANES)
@@ -88,10 +93,22 @@ def _mix(vectors: Sequence[Value]) -> list[Value]:
     return mixed
 
 
+def reach(inputs: Value, partners: Value) -> Value:
+    """The magnitude that must fit in 127 levels. `partners` are the inputs' neighbours in `dot`.
+
+    Without VNNI, x86 adds each two products in 16 bits, which cannot saturate if the inputs' sum fits too.
+    """
+    magnitude = inputs.math("fabs")
+    if inputs.code.target.dot != "madd":
+        return magnitude
+    return magnitude.at_least((inputs + partners).math("fabs"))
+
+
 def quantise(vectors: Sequence[Value], record: Bytes) -> None:
     """Write one group of activations as a record (see `formats`)."""
     mixed = _mix(vectors)
-    peak = largest(reduce(Value.at_least, [vector.math("fabs") for vector in mixed])).at_least(1e-30)
+    reaches = [reach(vector, vector.pick([lane ^ 1 for lane in range(LANES)])) for vector in mixed]
+    peak = largest(reduce(Value.at_least, reaches)).at_least(1e-30)
     factor = record.code.value(127.0) / peak
     levels = [nearest(vector, factor) for vector in mixed]
     for start, vector in zip(GROUP_VECTORS, levels, strict=True):
@@ -101,8 +118,8 @@ def quantise(vectors: Sequence[Value], record: Bytes) -> None:
 
 
 def dot_start(offset: Ints) -> Value:
-    """What `dot` must start from, given -128 times the inputs' sum: VNNI leaves the weights' offset in."""
-    if offset.code.target.dot == "vnni":
+    """What `dot` must start from, given -128 times the inputs' sum: x86 leaves the weights' offset in."""
+    if offset.code.target.dot in ("vnni", "madd"):
         return offset.vector(lanes=1).lane(0).splat()
     return offset.code.constants(I32, [0] * LANES)
 
@@ -129,25 +146,16 @@ def _dot_register(sums: Value, weights: Value, inputs: Value) -> Value:
     bits = code.target.register_bits
     if code.target.dot == "vnni":
         return code.call(f"llvm.x86.avx512.vpdpbusd.{bits}", kind, sums, weights, inputs)
+    if code.target.dot == "madd":
+        pair_bytes, pair_words = _MADD_INTRINSICS[bits]
+        ones = code.constants(I16, [1] * (bits // 16))
+        return sums + code.call(pair_words, kind, code.call(pair_bytes, ones.raw.type, weights, inputs), ones)
     signed = weights ^ -128
     if code.target.dot == "sdot":
         return code.call("llvm.aarch64.neon.sdot.v4i32.v16i8", kind, sums, signed, inputs)
-    if code.target.dot == "portable":
-        products = signed.to(I16) * inputs.to(I16)
-        pairs = products.pick(range(0, products.lanes, 2)) + products.pick(range(1, products.lanes, 2))
-        return (
-            sums + pairs.pick(range(0, pairs.lanes, 2)).to(I32) + pairs.pick(range(1, pairs.lanes, 2)).to(I32)
-        )
-    # The instruction wants one unsigned side. With the signs moved to the inputs it cannot saturate.
-    ones = code.constants(I16, [1] * (bits // 16))
-    if bits == 512:
-        name, flipped = "llvm.x86.avx512.{}.512", (signed < 0).choose(-inputs, inputs)
-        pair_bytes, pair_words = name.format("pmaddubs.w"), name.format("pmaddw.d")
-    else:
-        flipped = code.call("llvm.x86.avx2.psign.b", inputs.raw.type, inputs, signed)
-        pair_bytes, pair_words = "llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"
-    pairs = code.call(pair_bytes, ones.raw.type, (signed < 0).choose(-signed, signed), flipped)
-    return sums + code.call(pair_words, kind, pairs, ones)
+    products = signed.to(I16) * inputs.to(I16)
+    pairs = products.pick(range(0, products.lanes, 2)) + products.pick(range(1, products.lanes, 2))
+    return sums + pairs.pick(range(0, pairs.lanes, 2)).to(I32) + pairs.pick(range(1, pairs.lanes, 2)).to(I32)
 
 
 def broadcast_quad(inputs: Bytes) -> Value:
