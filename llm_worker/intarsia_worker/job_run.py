@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Callable
 
+from intarsia import tracing
 from intarsia.errors import IntarsiaError, InvalidRequest, Unavailable, prompt_too_long
 from intarsia.job_formats import parse_stored
 from intarsia.jobs import validate_job
@@ -68,6 +69,10 @@ class JobRun:
 
     async def run(self) -> None:
         """Ends by finishing the job or handing it over."""
+        with tracing.span("job", "CONSUMER", self.job.trace_context):
+            await self._run()
+
+    async def _run(self) -> None:
         try:
             if not self._ended.done():
                 await self._start()
@@ -184,6 +189,7 @@ class JobRun:
             timeline.decode_seconds = time.monotonic() - min(first_tokens_at)
         final = Final(error=error and error_message(error), usage=usage, timeline=timeline)
         self._services.keeper.append(self.lease, Event(final=final))
+        tracing.record_job(self.lease.job_id, final, self._claimed_at)
         metrics.count("jobs_finished", outcome=error.code if error else "completed")
         metrics.count("prompt_tokens", usage.prompt_tokens)
         metrics.count("prefix_cached_tokens", usage.cached_tokens)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, cast
 import grpc
 from redis.asyncio import Redis
 
+from intarsia import tracing
 from intarsia.errors import QueueFull, Unavailable
 from intarsia.fleet import members
 from intarsia.rpc import ERROR_TRAILER, call_metadata, error_from_rpc, open_channel
@@ -41,7 +42,6 @@ class VisionPool:
     """Uses `--vision-target`, or else the services that announce themselves in `redis`."""
 
     def __init__(self, redis: Redis | None, settings: Settings, model: str) -> None:
-        self.metadata = call_metadata(settings)  # for each call
         self.is_down = False  # the last call found no service to connect to
         self._redis = None if settings.vision_target else redis
         self._settings = settings
@@ -50,6 +50,11 @@ class VisionPool:
         self._services: dict[str, _Service] = {}
         self._refreshed_at = -math.inf
         self._refreshing = asyncio.Lock()
+
+    @property
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        """For each call."""
+        return (*call_metadata(self._settings), *tracing.headers().items())
 
     @asynccontextmanager
     async def stub(self) -> AsyncIterator["VisionAsyncStub"]:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import grpc
 
-from intarsia import rpc
+from intarsia import rpc, tracing
 from intarsia.errors import IntarsiaError, InvalidRequest, Unavailable, prompt_too_long
 from intarsia.models.base import Family
 from intarsia.spans import Span, find_spans
@@ -99,7 +99,11 @@ class VisionServicer:
             if sum(self._open_calls) > limit or (is_batch and self._open_calls[True] > (limit + 1) // 2):
                 raise Unavailable(f"the encoder is at its limit of {limit} calls (--encoder-max-calls)")
             backlog, precision = self.backlogs[is_batch], self._tower.encoder.precision
-            with Resolution(self._pipeline, backlog, is_batch, precision, job_id) as resolution:
+            method = "Resolve" if isinstance(request, pb.ResolveRequest) else "Embed"
+            with (
+                tracing.span(f"intarsia.v1.Vision/{method}", "SERVER", context.invocation_metadata()),
+                Resolution(self._pipeline, backlog, is_batch, precision, job_id) as resolution,
+            ):
                 yield resolution
         except IntarsiaError as error:
             await rpc.abort(context, error)
