@@ -10,14 +10,16 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 from redis.asyncio import Redis
 
 from intarsia.client_input import ImageInput, SubmitOptions, build_submission, image_source
+from intarsia.client_requests import needs_redis
 from intarsia.connections import queue_redis
 from intarsia.fleet import members
-from intarsia.jobs import JobBuilder
+from intarsia.jobs import JobBuilder, url_scheme
 from intarsia.queue import JobQueue
 from intarsia.results import Delta, Result, error_of
 from intarsia.settings import Settings, load_settings
 
 if TYPE_CHECKING:
+    from intarsia.client_gateways import Gateways
     from intarsia.tensors import FloatArray
 
 
@@ -32,23 +34,34 @@ class Embedding:
 
 
 class AsyncClient:
-    """Submits jobs to the queue Redis and reads their logs.
+    """Submits jobs and reads their logs.
 
-    Arguments left out come from the INTARSIA_* variables. With no model named anywhere, it uses the
-    one that the fleet serves.
+    `url` names the queue's Redis, a gateway, or several gateways. Arguments left out come from the
+    INTARSIA_* variables. With no model named anywhere, it uses the one that the fleet serves.
     """
 
     def __init__(
         self,
-        redis_url: str | None = None,
+        url: str | Sequence[str] | None = None,
         *,
+        api_key: str | None = None,
         model: str | None = None,
         vision_target: str | None = None,
         settings: Settings | None = None,
     ) -> None:
+        if url is None or (isinstance(url, str) and url_scheme(url) not in ("http", "https")):
+            redis_url, gateway_urls = url, None
+        else:
+            redis_url, gateway_urls = None, [url] if isinstance(url, str) else url
         given = settings.model_dump(exclude_unset=True) if settings else {}
         named = {"redis_url": redis_url, "model": model, "vision_target": vision_target}
         self._settings = load_settings(**given | {name: value for name, value in named.items() if value})
+        self._gateways: Gateways | None = None
+        if gateway_urls is not None:
+            from intarsia import client_gateways  # here, since aiohttp is slow to import
+
+            key = api_key or next(iter(self._settings.api_key), None)
+            self._gateways = client_gateways.Gateways(gateway_urls, key)
 
     async def __aenter__(self) -> Self:
         return self
@@ -106,6 +119,8 @@ class AsyncClient:
 
         settings = self._settings
         is_direct = bool(settings.vision_target)
+        if self._gateways and not is_direct:
+            raise needs_redis("embed() with no vision_target")
         model = "" if is_direct and "model" not in settings.model_fields_set else await self._model()
         builder, request = JobBuilder(settings, model), EmbedRequest(model=model, include_tensors=tensors)
         for image in images:
@@ -138,11 +153,13 @@ class AsyncClient:
         return queue_redis(self._settings)
 
     @cached_property
-    def _queue(self) -> JobQueue:
-        return JobQueue(self._redis, self._settings)
+    def _queue(self) -> "JobQueue | Gateways":
+        return self._gateways or JobQueue(self._redis, self._settings)
 
     async def _model(self) -> str:
         if "model" not in self._settings.model_fields_set:
+            if self._gateways:
+                return ""  # the gateway chooses
             served = {member.model for member in await members(self._redis) if member.role != "gateway"}
             if len(served) == 1:
                 self._settings = self._settings.model_copy(update={"model": served.pop()})

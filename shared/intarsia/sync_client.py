@@ -18,13 +18,16 @@ class Client:
 
     def __init__(
         self,
-        redis_url: str | None = None,
+        url: str | Sequence[str] | None = None,
         *,
+        api_key: str | None = None,
         model: str | None = None,
         vision_target: str | None = None,
         settings: Settings | None = None,
     ) -> None:
-        self._client = AsyncClient(redis_url, model=model, vision_target=vision_target, settings=settings)
+        self._client = AsyncClient(
+            url, api_key=api_key, model=model, vision_target=vision_target, settings=settings
+        )
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="intarsia-client", daemon=True)
         self._thread.start()

@@ -1,0 +1,168 @@
+"""The queue as the Python client reaches it over HTTP: through whichever gateway answers."""
+
+import asyncio
+import io
+import json
+import random
+import secrets
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from functools import cached_property
+from typing import Any
+
+import aiohttp
+from google.protobuf.json_format import Parse, ParseError
+from yarl import URL
+
+from intarsia.client_requests import error_of_reply, key_header, request_body
+from intarsia.errors import ConfigError, Unavailable, UnknownFormat
+from intarsia.job_keys import job_shard
+from intarsia.jobs import Submission
+from intarsia.queue.producer import FIRST_CONTACT_SECONDS, OUTAGE_SECONDS
+from intarsia.v1.jobs_pb2 import Event
+
+CONNECT_SECONDS = 3
+SILENCE_SECONDS = 30  # three of a gateway's keep-alive periods
+ROUND_SECONDS = 0.25  # the pause once every gateway has failed
+
+
+class _Outage:
+    """The failures in a row of one call."""
+
+    def __init__(self, patience: float, num_gateways: int) -> None:
+        self._patience = patience
+        self._num_gateways = num_gateways
+        self._began = 0.0
+        self._failures = 0
+
+    async def endure(self, error: Unavailable) -> None:
+        self._began = self._began if self._failures else time.monotonic()
+        self._failures += 1
+        if self._failures % self._num_gateways == 0:
+            if time.monotonic() - self._began > self._patience:
+                raise error
+            await asyncio.sleep(ROUND_SECONDS)
+
+
+class Gateways:
+    """JobQueue's `submit`, `follow`, `cancel` and `close`. It stays with one gateway until that one fails."""
+
+    def __init__(self, urls: Sequence[str], api_key: str | None) -> None:
+        self._bases = list(dict.fromkeys(map(_api_base, urls)))
+        if not self._bases:
+            raise ConfigError("the list of gateways is empty")
+        self._current = random.choice(self._bases)  # spreads clients over the gateways
+        if api_key and not (api_key.isascii() and api_key.strip().isprintable()):
+            raise ConfigError("an API key must be printable ASCII")
+        self._headers = {"authorization": f"Bearer {api_key.strip()}"} if api_key else {}
+        self._has_reached_one = False
+
+    async def submit(self, submission: Submission, idempotency_key: str | None = None) -> str:
+        # There is always a key, so that a request whose reply was lost can be sent again.
+        key = secrets.token_hex(16) if idempotency_key is None else key_header(idempotency_key)
+        body = await asyncio.to_thread(request_body, submission)
+        headers = {"idempotency-key": key, "content-type": "application/json"}
+        return str((await self._call("POST", "jobs", body=body, headers=headers))["id"])
+
+    async def cancel(self, job_id: str) -> bool:
+        if (await self._call("GET", _job_path(job_id)))["status"] not in ("queued", "running"):
+            return False
+        return bool((await self._call("POST", f"{_job_path(job_id)}/cancel"))["status"] == "cancelled")
+
+    async def follow(self, job_id: str, after: int = 0) -> AsyncGenerator[tuple[int, Event]]:
+        path, after = _job_path(job_id), min(max(after, 0), 10**14)
+        outage = _Outage(OUTAGE_SECONDS if self._has_reached_one else FIRST_CONTACT_SECONDS, len(self._bases))
+        while True:
+            try:
+                async with self._reply(
+                    "GET", f"{path}/events", headers={"last-event-id": str(after)}
+                ) as reply:
+                    if reply.status == 204:
+                        return
+                    outage = _Outage(OUTAGE_SECONDS, len(self._bases))
+                    async for number, event in _events(reply.content):
+                        after = number
+                        yield number, event
+                        if event.HasField("final"):
+                            return
+                # A stream never says why it ends early. If the job is at fault, this raises the cause.
+                async with self._reply("GET", path):
+                    await asyncio.sleep(ROUND_SECONDS)
+            except Unavailable as error:
+                await outage.endure(error)
+
+    async def close(self) -> None:
+        if "_session" in vars(self):
+            await self._session.close()
+
+    @cached_property
+    def _session(self) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),  # each stream holds a connection
+            headers=self._headers,
+            timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=SILENCE_SECONDS),
+        )
+
+    async def _call(self, method: str, path: str, body: bytes = b"", **options: Any) -> dict[str, Any]:
+        outage = _Outage(FIRST_CONTACT_SECONDS, len(self._bases))
+        while True:
+            try:
+                async with self._reply(
+                    method, path, data=io.BytesIO(body) if body else None, **options
+                ) as reply:
+                    job: dict[str, Any] = json.loads(await reply.read())
+                    return job
+            except Unavailable as error:
+                await outage.endure(error)
+
+    @asynccontextmanager
+    async def _reply(self, method: str, path: str, **options: Any) -> AsyncIterator[aiohttp.ClientResponse]:
+        """One try. After Unavailable, the next goes to another gateway."""
+        base = self._current
+        try:
+            async with self._session.request(method, base / path, allow_redirects=False, **options) as reply:
+                if reply.status >= 300:
+                    raise error_of_reply(reply.status, await reply.read())
+                if reply.status != 204 and reply.content_type not in (
+                    "application/json",
+                    "text/event-stream",
+                ):
+                    raise ConfigError(f"{base.origin()} does not answer like a gateway")
+                self._has_reached_one = True
+                yield reply
+        except (aiohttp.ClientError, OSError, Unavailable) as error:
+            if self._current == base:  # other calls may have moved on already
+                self._current = self._bases[(self._bases.index(base) + 1) % len(self._bases)]
+            cause = " ".join(str(error).split()) or type(error).__name__
+            raise Unavailable(f"the gateway at {base.origin()} is unavailable: {cause}") from None
+
+
+def _api_base(url: str) -> URL:
+    try:
+        base = URL(url.strip().rstrip("/").removesuffix("/v1"))
+        if base.scheme in ("http", "https") and base.host and not (base.user or base.password or base.query):
+            return base / "v1"
+    except ValueError:
+        pass
+    raise ConfigError("a gateway's URL looks like http://HOST:PORT, and its key goes in `api_key`")
+
+
+def _job_path(job_id: str) -> str:
+    job_shard(job_id)  # raises NotFound for anything that could leave its place in the path
+    return f"jobs/{job_id}"
+
+
+async def _events(content: aiohttp.StreamReader) -> AsyncIterator[tuple[int, Event]]:
+    """Split by hand, since aiohttp limits a line's length and an event with log probabilities is long."""
+    unended, number = b"", 0
+    async for chunk in content.iter_any():
+        *lines, unended = (unended + chunk).split(b"\n")
+        for line in lines:
+            try:
+                if line.startswith(b"id:"):
+                    number = int(line[3:])
+                elif line.startswith(b"data:"):
+                    yield number, Parse(line[5:], Event(), ignore_unknown_fields=True)
+            except (ValueError, ParseError):
+                raise UnknownFormat("the gateway sent something that is not a job's event") from None
