@@ -1,0 +1,1 @@
+"""Faults under load, and how long a stream takes to resume."""
