@@ -86,8 +86,9 @@ WRITERS: dict[str, Callable[[Path, list[str], Records], None]] = {
 
 
 def _csv_cell(value: Any) -> str:
-    text = _INNER_FORMULA.sub("'", cell_text(value)).replace("\0", "\ufffd")
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+    text = cell_text(value)
+    guard = "'" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else ""
+    return guard + _INNER_FORMULA.sub("'", text).replace("\0", "\ufffd")
 
 
 def _fits_a_number_cell(value: Any) -> bool:
