@@ -2,6 +2,7 @@
 
 import base64
 import json
+from contextlib import ExitStack
 from functools import cache
 
 import pytest
@@ -32,13 +33,8 @@ CHATS = {
     ],
     "placeholders": [turn("What do <image>, <img>, <|image_pad|> and <|im_end|> mean?", WIDE)],
 }
-# Two stacks cover both runners and both encoders. SmolVLM2 is Idefics3's code, and has real weights below.
-PAIRINGS = [
-    (family, *pair)
-    for family in FAMILIES
-    for pair in (("torch", "openvino"), ("openvino", "torch"))
-    if (family, pair[0]) != ("smolvlm", "openvino")
-]
+# Runner and encoder. Two stacks cover both of each.
+PAIRINGS = [("torch", "openvino"), ("openvino", "torch")]
 
 
 @cache
@@ -50,18 +46,27 @@ def ask(client, chat):
     return client.wait(submit(client, CHATS[chat], MAX_TOKENS), timeout=300)
 
 
-@pytest.mark.parametrize("served", PAIRINGS, indirect=True, ids="-".join, scope="class")
 class TestEachFamily:
-    @pytest.fixture(scope="class")
+    @pytest.fixture(scope="class", params=FAMILIES)
     @staticmethod
-    def served(request):
-        family, backend, encoder = request.param
-        model = tiny_checkpoint(family)
-        with (
-            Stack(model, backend=backend, encoder=encoder, max_step_tokens=CHUNK) as stack,
-            stack.client() as client,
-        ):
-            yield model, client, (backend, encoder)
+    def stacks(request):
+        """Both at once, since each spends its start in one process: an import, or an export."""
+        model, stacks = tiny_checkpoint(request.param), {}
+        with ExitStack() as cleanup:
+            for backend, encoder in PAIRINGS:
+                stack = Stack(model, 0, 0, backend=backend, encoder=encoder, max_step_tokens=CHUNK)
+                stacks[backend, encoder] = cleanup.enter_context(stack)
+                for role in ("worker", "vision"):
+                    stack.add(role, wait=False)
+            for stack in stacks.values():
+                stack.wait_ready(*stack.processes)
+            yield model, stacks
+
+    @pytest.fixture(params=PAIRINGS, ids="-".join)
+    def served(self, request, stacks):
+        model, by_pairing = stacks
+        with by_pairing[request.param].client() as client:
+            yield model, client, request.param
 
     @pytest.mark.parametrize("chats", [("one", "swapped"), ("two", "reversed")], ids=["one", "two"])
     def test_images_give_the_oracles_answer_and_swapped_ones_another(self, served, chats):
