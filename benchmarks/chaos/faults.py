@@ -24,10 +24,9 @@ FAULTS = (
 
 
 def draw_faults(chance: random.Random, count: int) -> list[tuple[str, str]]:
-    """From shuffled decks, so that a short run has some variety and a long one has every kind."""
-    deck = [(target, action) for target, action, weight in FAULTS for _ in range(weight)]
-    decks = (chance.sample(deck, len(deck)) for _ in range(0, count, len(deck)))
-    return [fault for shuffled in decks for fault in shuffled][:count]
+    """One of each kind first, so that a short run has them all."""
+    kinds, weights = [(target, action) for target, action, _ in FAULTS], [weight for *_, weight in FAULTS]
+    return (chance.sample(kinds, len(kinds)) + chance.choices(kinds, weights, k=count))[:count]
 
 
 class Saboteur:

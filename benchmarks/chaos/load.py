@@ -27,7 +27,7 @@ def draw_request(chance: random.Random, origin: str) -> dict:
     return {
         "prompt": f"Question {chance.randrange(10**6)}. " * chance.choice((1, 1, 20)),
         "images": [chance.choice((f"{origin}/{seed}", image_of(seed))) for seed in seeds],
-        "max_tokens": chance.randrange(20, 300),
+        "max_tokens": chance.randrange(20, 200),
         "seed": chance.randrange(10**9),
         **chance.choice(SAMPLINGS),
     }

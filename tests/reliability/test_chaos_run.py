@@ -1,6 +1,7 @@
 import pytest
 
 from benchmarks.chaos.__main__ import chaos, problem_with
+from benchmarks.chaos.faults import FAULTS
 from benchmarks.chaos.load import Followed
 from intarsia.job_keys import job_key, new_job_id
 from intarsia.v1.jobs_pb2 import Event, Final, Started, Tokens, Usage
@@ -8,7 +9,7 @@ from intarsia.v1.jobs_pb2 import Event, Final, Started, Tokens, Usage
 
 @pytest.mark.slow
 def test_a_short_chaos_run_loses_nothing():
-    assert chaos(num_jobs=100, num_faults=10, seed=0) == []
+    assert chaos(num_jobs=5 * len(FAULTS), num_faults=len(FAULTS), seed=0) == []
 
 
 STARTED, FINAL = {"started": Started()}, {"final": Final(usage=Usage(completion_tokens=2))}
