@@ -29,7 +29,7 @@ class Detokenizer:
 
 def _partial_match(text: str, stop: str) -> int:
     """Where the longest ending of `text` that begins `stop` starts."""
-    at = text.find(stop[0])
+    at = text.find(stop[0], -len(stop))
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)
     return at if at >= 0 else len(text)

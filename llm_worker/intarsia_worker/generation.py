@@ -1,17 +1,16 @@
 """One choice of one job: how its tokens are drawn, and what they add to its answer."""
 
 import time
-from collections import Counter
 from collections.abc import Iterable
-
-import numpy as np
+from itertools import accumulate, count
 
 from intarsia.errors import IntarsiaError
-from intarsia.tensors import FloatArray, IntArray
+from intarsia.tensors import IntArray
 from intarsia.v1.jobs_pb2 import Logprob, Logprobs, Sampling, Tokens
 from intarsia_worker.detokenizer import Detokenizer
 from intarsia_worker.drafter import Drafter
 from intarsia_worker.grammar import Grammar
+from intarsia_worker.penalties import Penalties
 from intarsia_worker.sampler import Draw, Sampled
 from intarsia_worker.sequence import Sequence
 from intarsia_worker.splice import Prompt
@@ -49,7 +48,7 @@ class Generation:
         self._max_total_tokens = max_total_tokens
         if sampling.HasField("max_tokens"):
             self._max_total_tokens = min(max_total_tokens, len(prompt.token_ids) + sampling.max_tokens)
-        self._fixed_bias = _bias_arrays(dict(sampling.logit_bias))
+        self._penalties = Penalties.at_start(sampling, prompt.token_ids)
 
     @property
     def num_tokens_left(self) -> int:
@@ -67,7 +66,9 @@ class Generation:
     def draws(self, draft: list[int]) -> list[Draw]:
         """For the next token, then for the one after each drafted token; a grammar may cut them short."""
         masks = self._grammar.masks(draft) if self._grammar else [None] * (len(draft) + 1)
-        return [self._draw(draft[:ahead], mask) for ahead, mask in enumerate(masks)]
+        penalties = accumulate(draft, Penalties.after, initial=self._penalties)
+        positions = count(len(self.sequence.token_ids))
+        return list(map(self._draw, masks, penalties, positions))
 
     def accept(self, sampled: Sampled) -> None:
         if sampled.token_id < 0:
@@ -88,6 +89,7 @@ class Generation:
 
     def _append(self, token_id: int) -> str:
         self.sequence.token_ids.append(token_id)
+        self._penalties = self._penalties.after(token_id)
         is_stop_token = token_id in self._stop_token_ids
         if self._grammar and not is_stop_token:
             self._grammar.accept(token_id)
@@ -101,40 +103,21 @@ class Generation:
             self.finish_reason = "stop"
         return text
 
-    def _draw(self, assumed: list[int], allowed: IntArray | None) -> Draw:
-        sampling, token_ids = self._sampling, self.sequence.token_ids
-        repeats = sampling.HasField("repetition_penalty") and sampling.repetition_penalty != 1
-        bias_ids, bias_values = self._bias(assumed)
+    def _draw(self, allowed: IntArray | None, penalties: Penalties, position: int) -> Draw:
+        sampling = self._sampling
         return Draw(
             num_logprobs=sampling.logprobs if sampling.HasField("logprobs") else None,
-            repeated_ids=np.fromiter({*token_ids, *assumed}, np.int32) if repeats else None,
-            repetition_penalty=sampling.repetition_penalty if repeats else 1.0,
-            bias_ids=bias_ids,
-            bias_values=bias_values,
+            repeated_ids=penalties.repeated_ids,
+            repetition_penalty=penalties.repetition,
+            bias_ids=penalties.bias_ids if len(penalties.bias_ids) else None,
+            bias_values=penalties.bias_values,
             allowed=allowed,
             temperature=sampling.temperature,
             top_k=sampling.top_k,
             top_p=sampling.top_p if sampling.HasField("top_p") else 1.0,
             min_p=sampling.min_p,
-            noise_key=(sampling.seed, self.choice, len(token_ids) + len(assumed)),
+            noise_key=(sampling.seed, self.choice, position),
         )
-
-    def _bias(self, assumed: list[int]) -> tuple[IntArray, FloatArray] | tuple[None, None]:
-        presence, frequency = self._sampling.presence_penalty, self._sampling.frequency_penalty
-        if not presence and not frequency:
-            return self._fixed_bias
-        bias = dict(self._sampling.logit_bias)
-        for token_id, times in Counter(
-            self.sequence.token_ids[len(self.prompt.token_ids) :] + assumed
-        ).items():
-            bias[token_id] = bias.get(token_id, 0.0) - presence - frequency * times
-        return _bias_arrays(bias)
 
     def _logprob(self, token_id: int, logprob: float) -> Logprob:
         return Logprob(token_id=token_id, token_bytes=self._tokenizer.token_bytes(token_id), logprob=logprob)
-
-
-def _bias_arrays(bias: dict[int, float]) -> tuple[IntArray, FloatArray] | tuple[None, None]:
-    if not bias:
-        return None, None
-    return np.fromiter(bias, np.int32), np.fromiter(bias.values(), np.float32)

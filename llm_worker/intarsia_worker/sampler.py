@@ -12,7 +12,10 @@ from intarsia.tensors import FloatArray, IntArray
 # id; and unlike a search in cumulative sums, rounding in the logits almost never changes the winner.
 GROUP_SIZE = 256
 
-_NUCLEUS_PROBE = 256
+# Subnormal weights make `exp` ten times slower. One of e**-80 wins no race against the shortest time.
+_LEAST_EXPONENT, _SHORTEST_TIME = -80, 1e-10
+
+_PROBE_COLUMNS = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +52,7 @@ def clocks(noise_key: tuple[int, int, int], vocab_size: int) -> tuple[FloatArray
     seed, choice, position = noise_key
     generator = np.random.Generator(np.random.Philox(key=seed % 2**64, counter=[0, 0, choice, position]))
     times = generator.standard_exponential(GROUP_SIZE - (-vocab_size // GROUP_SIZE), dtype=np.float32)
-    np.maximum(times, np.float32(1e-20), out=times)
+    np.maximum(times, np.float32(_SHORTEST_TIME), out=times)
     return times[GROUP_SIZE:], times[:GROUP_SIZE]
 
 
@@ -61,9 +64,10 @@ def _sample_row(row: FloatArray, draw: Draw) -> Sampled:
         return Sampled(-1)
     if draw.temperature > 0:
         with np.errstate(over="ignore"):
-            weights = np.exp((row - row[token_id]) / np.float32(max(draw.temperature, 1e-30)))
-        _truncate(weights, draw)
-        token_id = _race(weights, draw.noise_key)
+            row -= row[token_id]
+            row /= np.float32(max(draw.temperature, 1e-30))
+        weights = np.exp(row.clip(_LEAST_EXPONENT, 0, out=row), out=row)
+        token_id = _race(weights, _least_weight(weights, draw), draw.noise_key)
     if logprobs is None:
         return Sampled(token_id)
     return Sampled(token_id, float(logprobs[token_id]), _top(logprobs, draw.num_logprobs or 0))
@@ -87,35 +91,49 @@ def _adjust(row: FloatArray, draw: Draw) -> None:
         row[bits == 0] = -np.inf
 
 
-def _truncate(weights: FloatArray, draw: Draw) -> None:
-    """Zero the tokens that top-k, top-p and min-p exclude. The largest weight is 1."""
-    if 0 < draw.top_k < len(weights):
-        weights[weights < np.partition(weights, -draw.top_k)[-draw.top_k]] = 0
-    least = max(draw.min_p, _nucleus_floor(weights, draw.top_p) if draw.top_p < 1 else 0.0)
-    if least > 0:
-        weights[weights < least] = 0
+def _least_weight(weights: FloatArray, draw: Draw) -> float:
+    """Top-k, top-p and min-p each keep the tokens above some weight. The largest weight is 1."""
+    least = _kth_largest(weights, draw.top_k) if 0 < draw.top_k < len(weights) else 0.0
+    if draw.top_p < 1:
+        least = _nucleus_floor(weights[weights >= least] if least else weights, draw.top_p)
+    return max(least, draw.min_p)
+
+
+def _kth_largest(values: FloatArray, k: int) -> float:
+    """Partitioning a whole vocabulary is slow, and far slower once most of it is equal."""
+    columns = min(max(k, _PROBE_COLUMNS), len(values))
+    maxima = values[: len(values) - len(values) % columns].reshape(-1, columns).max(axis=0)
+    bound = np.sort(maxima)[-k]  # at least k values reach it
+    above = values[values > bound]
+    return float(np.sort(above)[-k] if len(above) >= k else bound)
 
 
 def _nucleus_floor(weights: FloatArray, top_p: float) -> float:
     """The least weight in the smallest set of tokens that holds `top_p` of the mass."""
-    mass = top_p * float(weights.sum())
-    # The nucleus is nearly always small, which saves sorting the vocabulary.
-    largest = np.partition(weights, -min(_NUCLEUS_PROBE, len(weights)))[-_NUCLEUS_PROBE:]
-    descending = np.sort(largest if largest.sum() >= mass else weights)[::-1]
-    last = int(np.searchsorted(np.cumsum(descending, dtype=np.float64), mass))
+    total = float(weights.sum())
+    # All the tokens below this weight hold less than the mass left out, so they need no sorting.
+    negligible = (1 - top_p) * total / len(weights)
+    descending = np.sort(weights[weights >= negligible])[::-1]
+    last = int(np.searchsorted(np.cumsum(descending, dtype=np.float64), top_p * total))
     return float(descending[min(last, len(descending) - 1)])
 
 
-def _race(weights: FloatArray, noise_key: tuple[int, int, int]) -> int:
+def _race(weights: FloatArray, least: float, noise_key: tuple[int, int, int]) -> int:
+    """Among the tokens that weigh at least `least`."""
     group_times, token_times = clocks(noise_key, len(weights))
-    group_weights = np.add.reduceat(weights, np.arange(0, len(weights), GROUP_SIZE))
+    if least:
+        kept = np.flatnonzero(weights >= least)
+        group_weights = np.bincount(kept // GROUP_SIZE, weights[kept], len(group_times))
+    else:
+        group_weights = np.add.reduceat(weights, np.arange(0, len(weights), GROUP_SIZE))
     first = int((group_weights / group_times).argmax()) * GROUP_SIZE
     members = weights[first : first + GROUP_SIZE]
-    return first + int((members / token_times[: len(members)]).argmax())
+    return first + int(np.where(members >= least, members / token_times[: len(members)], 0).argmax())
 
 
 def _top(logprobs: FloatArray, count: int) -> list[tuple[int, float]]:
     if count == 0:
         return []
-    ids = np.argpartition(logprobs, -count)[-count:]
-    return sorted(((int(i), float(logprobs[i])) for i in ids), key=lambda pair: (-pair[1], pair[0]))
+    ids = np.flatnonzero(logprobs >= _kth_largest(logprobs, count))
+    ids = ids[np.argsort(-logprobs[ids], kind="stable")[:count]]
+    return list(zip(ids.tolist(), logprobs[ids].tolist(), strict=True))

@@ -3,7 +3,7 @@ import pytest
 import torch
 from transformers.generation import logits_process as reference
 
-from intarsia_worker.sampler import Draw, sample
+from intarsia_worker.sampler import Draw, _kth_largest, sample
 
 LOGITS = np.random.default_rng(0).normal(0, 2.5, 700).astype(np.float32)
 
@@ -62,6 +62,14 @@ def test_a_mask_leaves_only_its_tokens():
     allowed = np.zeros(22, np.int32)
     allowed[20] = -(2**31)
     assert pick(allowed=allowed, temperature=1).token_id == 20 * 32 + 31
+
+
+@pytest.mark.parametrize("k", [1, 3, 40, 1500, 4999])
+@pytest.mark.parametrize("finite", [2, 5000])
+def test_the_kth_largest_is_exact_among_ties_and_masked_tokens(k, finite):
+    values = np.random.default_rng(k).normal(0, 9, 5000).round(1).astype(np.float32)
+    values[:-finite] = -np.inf
+    assert _kth_largest(values, k) == np.sort(values)[-k]
 
 
 def test_logits_that_are_not_finite_give_no_token():
