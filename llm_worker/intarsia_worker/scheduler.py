@@ -1,7 +1,8 @@
 """Decides which tokens each step computes, and which sequences hold KV blocks.
 
 Sequences are served in order of rank: live before batch, then by arrival. One can take blocks only from
-those that rank after it or that await an image, so the first always advances and none starves.
+those that rank after it or that await an image, so the first always advances and none starves. Until all
+of its images have come it takes only free blocks, since it might lose them again before they are of use.
 """
 
 from bisect import insort
@@ -51,7 +52,7 @@ class Scheduler:
         """The next step's chunks: one token for each stream, and prompts in what is left of the budget."""
         self._step += 1
         self._promote_starved_batch_work()
-        self.first_without_room = None
+        without_room: Sequence | None = None
         chunks: list[Chunk] = []
         filling: set[bytes] = set()  # keys of the blocks that this step completes
         num_streams = min(self._max_sequences, sum(sequence.is_decoding for sequence in self.sequences))
@@ -59,19 +60,21 @@ class Scheduler:
         for index, sequence in enumerate(self.sequences):
             if len(chunks) == self._max_sequences:
                 break
-            if self.first_without_room and not sequence.block_ids:
+            if without_room and not sequence.block_ids:
                 continue
             if sequence.is_decoding:
                 begin = sequence.num_computed_tokens
-                end = begin + 1 + min(len(sequence.draft), max(0, spare_tokens - 1))
+                # A guess is not worth another sequence's blocks.
+                room = (len(sequence.block_ids) + self._pool.num_free) * self._block_size - begin
+                end = begin + max(1, min(1 + len(sequence.draft), spare_tokens, room))
                 cost = end - begin - 1
             else:
                 begin, end = self._prefill_range(sequence, min(spare_tokens, max_prefill_tokens), filling)
                 cost = end - begin
-                if cost == 0:
+                if cost == 0 or self._lacks_images_and_room(sequence):
                     continue
             if not self._reserve(index, end):
-                self.first_without_room = self.first_without_room or sequence
+                without_room = without_room or sequence
                 continue
             spare_tokens -= cost
             if not sequence.is_decoding:
@@ -79,6 +82,7 @@ class Scheduler:
                 filling.update(self._keys_completed(sequence, begin, min(end, len(sequence.token_ids))))
             sequence.last_step = self._step
             chunks.append(Chunk(sequence, begin, end, max(0, end - len(sequence.token_ids) + 1)))
+        self.first_without_room = without_room  # set once, since the event loop reads it
         return chunks
 
     def advance(self, sequence: Sequence, num_computed_tokens: int) -> None:
@@ -104,6 +108,10 @@ class Scheduler:
         ready_end = sequence.ready_end()
         return ready_end < min(len(sequence.token_ids), sequence.num_computed_tokens + self._block_size)
 
+    def _lacks_images_and_room(self, sequence: Sequence) -> bool:
+        is_short = self._blocks_needed(sequence, 0) > self._pool.num_free
+        return is_short and sequence.ready_end() < len(sequence.token_ids)
+
     def _prefill_range(self, sequence: Sequence, budget: int, filling: set[bytes]) -> tuple[int, int]:
         if budget <= 0 or self._awaits_image(sequence):
             return 0, 0
@@ -128,15 +136,19 @@ class Scheduler:
             sequence.num_computed_tokens = (index + 1) * size
         return None
 
+    def _blocks_needed(self, sequence: Sequence, end: int) -> int:
+        """For every known token too, so that a prompt is not begun unless all of it fits."""
+        return -(-max(end, len(sequence.token_ids)) // self._block_size) - len(sequence.block_ids)
+
     def _reserve(self, index: int, end: int) -> bool:
-        """Hold blocks for every known token, so that a prompt is not begun unless all of it fits."""
         sequence = self.sequences[index]
-        needed = -(-max(end, len(sequence.token_ids)) // self._block_size) - len(sequence.block_ids)
+        needed = self._blocks_needed(sequence, end)
         if needed > self._pool.num_free:
             earlier = [s for s in self.sequences[:index] if s.last_step < self._step]
             holders = [s for s in (*earlier, *self.sequences[index + 1 :]) if s.block_ids]
-            victims = [s for s in holders if s.rank > sequence.rank and not self._awaits_image(s)]
-            victims += [s for s in holders if self._awaits_image(s)]
+            waiting = {s: None for s in holders if s.ready_end() < len(s.token_ids)}
+            victims = [s for s in holders if s.rank > sequence.rank and s not in waiting]
+            victims += waiting
             if needed > self._pool.num_free + sum(len(victim.block_ids) for victim in victims):
                 return False
             while victims and needed > self._pool.num_free:

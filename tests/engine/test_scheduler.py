@@ -169,3 +169,22 @@ def test_a_prefix_hit_stops_at_other_content(change, cached):
     second = simulation.add([7] * 20, 1, **first | change)
     simulation.finish()
     assert second.num_cached_tokens == cached
+
+
+def test_sequences_that_await_images_do_not_preempt_each_other_for_ever():
+    simulation = Simulation(num_blocks=8, max_step_tokens=100)
+    slots = [Slot(20, 8, "first"), Slot(20, 8, "second")]
+    for start, slot in enumerate(slots):
+        simulation.add(range(start, start + 30), 1, slots=[slot])
+    assert [bool(simulation.step()) for _ in range(3)] == [True, False, False]
+    for slot in slots:
+        slot.is_ready = True
+    simulation.finish()
+
+
+def test_a_draft_is_cut_short_instead_of_preempting():
+    simulation = Simulation(num_blocks=3)
+    first, second = simulation.add([5, 6], 9), simulation.add(range(5), 9)
+    simulation.step()
+    first.draft = [1, 0, 1]
+    assert [(chunk.sequence, chunk.end) for chunk in simulation.step()] == [(first, 4), (second, 6)]
