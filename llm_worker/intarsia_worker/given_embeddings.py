@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Sequence
-from itertools import pairwise
 
 import numpy as np
 
@@ -17,8 +16,10 @@ async def load_given_embeddings(
     given: Sequence[GivenEmbedding], num_tokens: int, width: int, store: EmbeddingStore
 ) -> dict[Slot, FloatArray]:
     """Checked, and in order of position."""
-    embeddings = {}
+    embeddings, previous = {}, Slot(0, 0, "")
     for item in sorted(given, key=lambda item: item.position):
+        if item.position < previous.end:  # before loading, so that the prompt's length bounds the memory
+            raise _bad(item.position, f"overlaps the one at position {previous.position}")
         values = await _values(item, store)
         if values.ndim != 2 or values.shape[1] != width or not len(values):
             raise _bad(
@@ -30,10 +31,8 @@ async def load_given_embeddings(
             )
         if not np.isfinite(values).all():
             raise _bad(item.position, "holds NaN or an infinity")
-        embeddings[Slot(item.position, len(values), hashlib.sha256(values.tobytes()).hexdigest())] = values
-    for before, after in pairwise(embeddings):
-        if after.position < before.end:
-            raise _bad(after.position, f"overlaps the one at position {before.position}")
+        previous = Slot(item.position, len(values), hashlib.sha256(values.tobytes()).hexdigest())
+        embeddings[previous] = values
     return embeddings
 
 

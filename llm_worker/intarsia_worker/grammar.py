@@ -13,6 +13,9 @@ from intarsia.tensors import IntArray
 # Free whitespace would let a model pad for ever; these are the separators that models see most.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
+# Each mask tokenizes all the text that the schema dictates next, while every stream waits.
+MAX_FORCED_BYTES = 4096
+
 
 class Grammar:
     def __init__(self, matcher: LLMatcher) -> None:
@@ -56,6 +59,8 @@ class Grammar:
     @staticmethod
     def _mask(matcher: LLMatcher) -> IntArray:
         mask = matcher.compute_bitmask()
+        if len(matcher.compute_ff_bytes()) > MAX_FORCED_BYTES:
+            raise _unusable(f"it leaves no choice for more than {MAX_FORCED_BYTES} bytes in a row")
         if matcher.is_error():
             raise _unusable(matcher.get_error())
         return np.frombuffer(mask, np.int32)

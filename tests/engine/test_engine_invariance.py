@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from intarsia.errors import ConfigError
+from intarsia.errors import ConfigError, InvalidRequest
 from intarsia.metrics import Metrics
 from intarsia.models import load_family
 from intarsia.settings import load_settings
@@ -150,6 +150,15 @@ def test_a_schema_is_enforced(bench):
     (answer,) = alone(bench, [0], **SAMPLINGS["schema"])
     assert answer.finish_reason == "stop"
     assert [item in SCHEMA["items"]["enum"] for item in json.loads(answer.text)] == [True] * 6
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [{"const": "a" * 5000}, {"properties": {"a": {"$ref": "#"}}, "required": ["a"], "type": "object"}],
+)
+def test_a_schema_that_would_slow_every_step_is_refused(bench, schema):
+    with pytest.raises(InvalidRequest, match="cannot be enforced"):
+        bench.generation(json_schema=json.dumps(schema))
 
 
 def test_a_frequency_penalty_counts_each_use(bench):
