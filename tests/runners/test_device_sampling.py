@@ -92,7 +92,7 @@ def test_a_step_reads_nothing_back_before_its_result():
 def test_cuda_steps_replay_graphs_and_synchronise_once(needs_device):
     needs_device(device="cuda")
     spec = SPECS["grouped"]
-    runner = TorchRunner(RandomFamily(spec), load_settings(device="cuda"))
+    runner = TorchRunner(RandomFamily(spec), load_settings(device="cuda", kv_cache_mb=32))
     assert runner.static_decode.has_graphs
     assert runner.attention.__name__.lower().startswith(probe_device("cuda").attention)
     driver, stream = Driver(runner), Stream.random(spec, 50, 0, range(3, 9))

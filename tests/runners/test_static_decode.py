@@ -141,3 +141,11 @@ def test_a_step_too_large_for_the_buffers_runs_eagerly():
     driver, stream = Driver(runner), Stream.random(SPEC, 40, 0, image=range(20, 22))
     accepted = [runner.static_decode.accepts(driver.batch((stream, count))) for count in (8, 9, 4)]
     assert accepted == [True, False, False]
+
+
+def test_a_chunk_that_would_read_a_long_context_many_times_runs_eagerly(monkeypatch):
+    monkeypatch.setattr("intarsia_worker.runners.torch.static_decode.MOST_REREAD_KEYS", 100)
+    runner = open_on()
+    driver, stream = Driver(runner), Stream.random(SPEC, 40, 0)
+    accepted = [runner.static_decode.accepts(driver.batch((stream, count))) for count in (8, 8, 1)]
+    assert accepted == [True, False, True]

@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 MOST_ROWS = 256
 _SHORTEST_CONTEXT = 256
+# Each row of a chunk reads its context again. Past this many keys, that outweighs the launches saved.
+MOST_REREAD_KEYS = 2**17
 
 
 def row_buckets(most_rows: int) -> list[int]:
@@ -62,8 +64,10 @@ class StaticDecode:
         return self._graph_pool is not None
 
     def accepts(self, batch: StepBatch) -> bool:
+        chunks = np.diff(batch.token_starts)
         return (
             len(batch.token_ids) <= self._buckets[-1]
+            and int(((chunks - 1) * (batch.past_lens + chunks)).sum()) <= MOST_REREAD_KEYS
             and not len(batch.splice_rows)
             and int(np.diff(batch.block_starts).max()) * BLOCK_SIZE <= self._longest_context
         )
