@@ -206,6 +206,13 @@ def first_line(error: BaseException) -> str:
     return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)
 
 
+def describe(error: Exception) -> str:
+    """A library's error in one line. OpenVINO opens with source locations, and gives the cause last."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    located = bool(lines) and lines[0].startswith(("Exception from", "Check '"))
+    return (lines[-1] if located else first_line(error))[:500]
+
+
 def _probe_kunlun(index: int) -> DeviceProfile | PassedOver:
     if not find_spec("torch_xmlir"):
         return PassedOver("kunlun", "torch_xmlir is not installed", "install Kunlunxin's build of PyTorch")

@@ -15,12 +15,12 @@ from typing import Any, TypeVar
 import numpy as np
 import psutil
 
-from intarsia.devices import PassedOver
+from intarsia.devices import PassedOver, describe
 from intarsia.errors import IntarsiaError, Unavailable
 from intarsia.models.base import Family
 from intarsia.optimum_ir import holds_optimum_ir
 from intarsia.settings import Settings
-from intarsia_vision.encoders import describe, open_encoder, open_named
+from intarsia_vision.encoders import open_encoder, open_named
 from intarsia_vision.encoders.base import Embeddings, Encoder, Inputs, sample_pixels, stack_inputs
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from intarsia.devices import (
     DeviceProfile,
     PassedOver,
     check_openvino_device,
-    first_line,
+    describe,
     import_openvino,
     probe_device,
     resolve_device,
@@ -130,9 +130,4 @@ def _none_can_run(settings: Settings, reasons: dict[str, str]) -> ConfigError:
 
 
 def _summary(error: Exception) -> str:
-    if isinstance(error, ConfigError):
-        return error.message
-    # OpenVINO's messages open with source locations and end with the cause.
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    cause = lines[-1] if lines and lines[0].startswith(("Exception from", "Check '")) else first_line(error)
-    return f"{type(error).__name__}: {cause[:300]}"
+    return error.message if isinstance(error, ConfigError) else f"{type(error).__name__}: {describe(error)}"

@@ -4,7 +4,7 @@ import logging
 from importlib.util import find_spec
 from pkgutil import resolve_name
 
-from intarsia.devices import DeviceProfile, PassedOver, first_line, resolve_device
+from intarsia.devices import DeviceProfile, PassedOver, describe, resolve_device
 from intarsia.errors import ConfigError
 from intarsia.models.base import Family
 from intarsia.optimum_ir import holds_optimum_ir
@@ -56,13 +56,6 @@ def open_named(name: str, family: Family, settings: Settings) -> Encoder:
     encoder: Encoder = encoder_class(family, settings, resolve_device(settings))
     self_check(encoder, family)
     return encoder
-
-
-def describe(error: Exception) -> str:
-    """OpenVINO opens its messages with source locations, and gives the cause last."""
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    located = bool(lines) and lines[0].startswith(("Exception from", "Check '"))
-    return (lines[-1] if located else first_line(error))[:500]
 
 
 def _obstacle(name: str, settings: Settings, profile: DeviceProfile) -> PassedOver | None:
