@@ -87,6 +87,7 @@ def connect(url: str) -> Redis:
         "socket_connect_timeout": CONNECT_SECONDS,
         "retry": Retry(ConstantBackoff(0.05), 1),
         "protocol": 2,
+        "driver_info": None,  # CLIENT SETINFO would be one more command for an ACL to allow
         **place.options,
     }
     open_client = {"server": _open_server, "sentinel": _open_sentinel, "cluster": _open_cluster}[place.kind]

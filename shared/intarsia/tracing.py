@@ -1,4 +1,4 @@
-"""OpenTelemetry traces. Without --trace-endpoint nothing is imported, and each call here returns at once.
+"""OpenTelemetry traces. Without --trace-endpoint this imports nothing, and each call returns at once.
 
 Spans hold ids, counts and error codes, and never a prompt, a URL or an error's text.
 """
@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, Literal
 from urllib.parse import urlsplit
 
-from intarsia.errors import ConfigError
+from intarsia.errors import ConfigError, IntarsiaError
 from intarsia.settings import Settings
 
 if TYPE_CHECKING:
@@ -55,18 +55,7 @@ def is_on() -> bool:
 
 def span(name: str, kind: Literal["SERVER", "CONSUMER"], parent: Any) -> AbstractContextManager[Any]:
     """The current span for a `with`. `parent` holds the caller's W3C headers, as a mapping or as pairs."""
-    if _tracer is None:
-        return _OFF
-    from opentelemetry.trace import SpanKind
-
-    opened: AbstractContextManager[Any] = _tracer.start_as_current_span(
-        name,
-        _propagator.extract(dict(parent or ())),
-        SpanKind[kind],
-        record_exception=False,
-        set_status_on_exception=False,
-    )
-    return opened
+    return _OFF if _tracer is None else _open_span(name, kind, parent)
 
 
 def headers() -> dict[str, str]:
@@ -118,6 +107,21 @@ def record_job(job_id: str, final: "Final", claimed_at: float) -> None:
     for name, (start, end) in stages.items():
         if end > start:
             _tracer.start_span(name, start_time=int(start * 1e9)).end(int(end * 1e9))
+
+
+@contextmanager
+def _open_span(name: str, kind: str, parent: Any) -> Iterator[Any]:
+    from opentelemetry.trace import SpanKind
+
+    caller = _propagator.extract(dict(parent or ()))
+    with _tracer.start_as_current_span(
+        name, caller, SpanKind[kind], record_exception=False, set_status_on_exception=False
+    ) as opened:
+        try:
+            yield opened
+        except Exception as error:
+            annotate({}, error.code if isinstance(error, IntarsiaError) else type(error).__name__)
+            raise
 
 
 def _traces_url(endpoint: str) -> str:

@@ -1,0 +1,37 @@
+# One image for all three roles: `docker build -f deploy/Dockerfile -t intarsia .`
+ARG BASE=python:3.11-slim-trixie
+
+FROM ${BASE} AS system
+ARG SYSTEM_PACKAGES=""
+RUN if [ -n "${SYSTEM_PACKAGES}" ]; then \
+      apt-get update \
+      && apt-get install --yes --no-install-recommends ${SYSTEM_PACKAGES} \
+      && rm -rf /var/lib/apt/lists/*; \
+    fi
+
+FROM system AS build
+# uv's name for a build of PyTorch: cpu, cu130 or xpu.
+ARG TORCH_BACKEND=cpu
+ARG EXTRAS=tracing
+RUN python3 -m venv --without-pip /opt/intarsia && python3 -m venv /opt/uv && /opt/uv/bin/pip install uv
+ENV PATH=${PATH}:/opt/uv/bin VIRTUAL_ENV=/opt/intarsia
+ENV UV_COMPILE_BYTECODE=1 UV_LINK_MODE=copy UV_TORCH_BACKEND=${TORCH_BACKEND}
+WORKDIR /source
+# Dependencies first, so that a change to the source does not install them again.
+COPY pyproject.toml ./
+RUN --mount=type=cache,target=/root/.cache/uv uv pip install -r pyproject.toml --extra "${EXTRAS}"
+COPY . .
+RUN --mount=type=cache,target=/root/.cache/uv uv pip install --no-deps .
+
+FROM system
+RUN useradd --uid 10001 --user-group --create-home --home-dir /models intarsia
+COPY --from=build /opt/intarsia /opt/intarsia
+ENV PATH=/opt/intarsia/bin:${PATH}
+# Downloads, built files and compilers' caches all go under the home folder.
+ENV HOME=/models
+ENV INTARSIA_HOST=0.0.0.0 INTARSIA_HEALTH_FILE=/tmp/intarsia-health INTARSIA_LOG_FORMAT=json
+USER 10001:10001
+WORKDIR /models
+EXPOSE 8000 50051
+ENTRYPOINT ["intarsia"]
+CMD ["--help"]

@@ -1,0 +1,132 @@
+# `docker compose up`. Any INTARSIA_* setting in .env reaches every role. See docs/deployment.md.
+name: intarsia
+
+x-redis: &redis
+  image: redis:8-alpine
+  user: redis
+  restart: unless-stopped
+  environment:
+    REDISCLI_AUTH: ${REDIS_PASSWORD:-intarsia}
+  healthcheck:
+    test: [CMD-SHELL, redis-cli -p 6379 ping | grep -q PONG]
+    interval: 5s
+    start_period: 5m
+    start_interval: 1s
+
+x-role: &role
+  image: intarsia:cpu
+  pull_policy: never
+  build: {context: ., dockerfile: deploy/Dockerfile}
+  init: true
+  restart: unless-stopped
+  stop_grace_period: 30s  # more than --drain-seconds and --lease-seconds together
+  read_only: true
+  tmpfs: ["/tmp:exec"]
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  env_file: [{path: .env, required: false}]
+  environment:
+    INTARSIA_REDIS_URL: redis://:${REDIS_PASSWORD:-intarsia}@queue:6379
+    INTARSIA_CACHE_URL: redis://:${REDIS_PASSWORD:-intarsia}@cache:6379
+    INTARSIA_GRPC_TOKEN: ${INTARSIA_GRPC_TOKEN:-${REDIS_PASSWORD:-intarsia}}
+    INTARSIA_MODEL: ${INTARSIA_MODEL:-}
+    INTARSIA_API_KEY: ${INTARSIA_API_KEY:-}
+    HF_TOKEN: ${HF_TOKEN:-}
+  healthcheck:
+    test: [CMD-SHELL, find "$$INTARSIA_HEALTH_FILE" -mmin -1 | grep -q .]
+    interval: 10s
+    start_period: 1h  # a first start downloads and builds
+    start_interval: 1s
+
+services:
+  # Each Redis reads its configuration from standard input, which keeps the password out of its arguments.
+  queue:
+    <<: *redis
+    command:
+      - sh
+      - -c
+      - |
+        exec redis-server - <<END
+        port 6379
+        dir /data
+        requirepass "$$REDISCLI_AUTH"
+        save ""
+        appendonly yes
+        appendfsync no
+        maxmemory ${QUEUE_MEMORY:-4gb}
+        maxmemory-policy noeviction
+        END
+    volumes: ["queue:/data"]
+
+  cache:
+    <<: *redis
+    command:
+      - sh
+      - -c
+      - |
+        exec redis-server - <<END
+        port 6379
+        dir /data
+        requirepass "$$REDISCLI_AUTH"
+        save 300 1
+        rdbcompression no
+        stop-writes-on-bgsave-error no
+        maxmemory ${CACHE_MEMORY:-1gb}
+        maxmemory-policy allkeys-lru
+        END
+    volumes: ["cache:/data"]
+
+  vision:
+    <<: *role
+    command: [vision]
+    volumes: ["models:/models"]
+    depends_on:
+      queue: {condition: service_healthy}
+      cache: {condition: service_healthy}
+
+  worker:
+    <<: *role
+    command: [worker]
+    volumes: ["models:/models"]
+    depends_on:
+      queue: {condition: service_healthy}
+      cache: {condition: service_healthy}
+      vision: {condition: service_healthy}  # on a GPU, the KV pool takes the memory that is left
+
+  gateway:
+    <<: *role
+    command: [gateway]
+    ports: ["${HTTP_ADDRESS:-127.0.0.1:8000}:8000"]
+    depends_on:
+      queue: {condition: service_healthy}
+      worker: {condition: service_started}  # so that it stops first
+
+  prometheus:
+    profiles: [monitoring]
+    image: prom/prometheus:v3.5.0
+    restart: unless-stopped
+    volumes:
+      - ./deploy/monitoring/prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - prometheus:/prometheus
+
+  grafana:
+    profiles: [monitoring]
+    image: grafana/grafana:12.1.0
+    restart: unless-stopped
+    environment:
+      GF_AUTH_ANONYMOUS_ENABLED: "true"  # as a viewer
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/intarsia.json
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
+    ports: ["127.0.0.1:3000:3000"]
+    volumes:
+      - ./deploy/monitoring/grafana/datasource.yml:/etc/grafana/provisioning/datasources/prometheus.yml:ro
+      - ./deploy/monitoring/grafana/dashboard.json:/etc/grafana/dashboards/intarsia.json:ro
+    depends_on: [prometheus]
+
+volumes:
+  queue:
+  cache:
+  models:
+  prometheus:

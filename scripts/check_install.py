@@ -1,0 +1,139 @@
+"""Install Intarsia into new environments outside the checkout, and use it there. Needs uv.
+
+wheel, git  install the working tree's wheel or the last commit, then run `ask` and `serve` with no hub
+lowest      install the lowest versions that pyproject.toml allows, then run a subset of the tests
+"""
+
+import argparse
+import base64
+import json
+import os
+import re
+import select
+import socket
+import subprocess
+import sys
+import tempfile
+import urllib.request
+from importlib.metadata import version
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+SAMPLE = ROOT / "docs" / "images" / "sample.png"
+QUESTION, ANSWER = "What colour is the house?", "red"
+TEST_TOOLS = ["pytest", "pytest-asyncio", "pytest-timeout", "hypothesis", "openai", "trustme"]
+# Between them these use every dependency.
+SUBSET = [
+    "tests/cli/test_flags.py",
+    "tests/deploy/test_redis_urls.py",
+    "tests/deploy/test_traces.py",
+    "tests/families/test_prompts.py",
+    "tests/gateway/test_chat_completions.py",
+    "tests/gateway/test_files_and_batches.py",
+    "tests/images/test_image_decoding.py",
+    "tests/images/test_pdf_pages.py",
+    "tests/native/test_native_tower.py",
+    "tests/stack/test_client.py",
+]
+
+
+def run(*command, **options):
+    return subprocess.run(
+        [*map(str, command)], check=True, text=True, stdout=subprocess.PIPE, **options
+    ).stdout
+
+
+def require(is_met, what):
+    if not is_met:
+        sys.exit(f"FAILED: {what}")
+    print(f"ok: {what}", flush=True)
+
+
+def uv_pip(folder, verb, *arguments):
+    """Held to this environment's PyTorch, so that no CUDA build is downloaded beside a CPU one."""
+    (folder / "torch.txt").write_text(f"torch=={version('torch')}")
+    sources = [f"--find-links={place}" for place in os.environ.get("PIP_FIND_LINKS", "").split()]
+    if not sources and version("torch").endswith("+cpu"):
+        sources = ["--torch-backend=cpu"]
+    common = ["--quiet", "--python", folder / "venv", "--constraints", folder / "torch.txt", *sources]
+    return run("uv", "pip", verb, *common, *arguments)
+
+
+def check_wheel(folder):
+    run("uv", "build", "--quiet", "--out-dir", folder, ROOT)  # by way of the source archive
+    uv_pip(folder, "install", *folder.glob("*.whl"))
+    use_offline(folder)
+
+
+def check_git(folder):
+    uv_pip(folder, "install", f"git+{ROOT.as_uri()}")
+    use_offline(folder)
+
+
+def check_lowest(folder):
+    pins = folder / "lowest.txt"
+    lowest = ["--resolution=lowest-direct", "--extra=tracing", "--no-annotate", "--no-header"]
+    uv_pip(folder, "compile", *lowest, ROOT / "pyproject.toml", f"--output-file={pins}")
+    print(" ".join(pins.read_text().split()), flush=True)
+    uv_pip(folder, "install", "--requirements", pins, ROOT, *TEST_TOOLS)
+    tests = subprocess.run([folder / "venv/bin/pytest", "-q", "-p", "no:cacheprovider", *SUBSET], cwd=ROOT)
+    require(tests.returncode == 0, "the tests pass on the lowest versions")
+
+
+def use_offline(folder):
+    intarsia = folder / "venv/bin/intarsia"
+    require(run(intarsia, "--version") == f"intarsia {version('intarsia')}\n", "--version")
+    require(any(folder.glob("venv/share/intarsia/protos/intarsia/v1/*.proto")), "the protos are installed")
+    run(intarsia, "prepare", cwd=folder)
+    # It stands for the hub and for every proxy, and never answers.
+    with socket.create_server(("127.0.0.1", 0)) as outside:
+        names = ["HF_ENDPOINT", "HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"]
+        environment = os.environ | dict.fromkeys(names, f"http://127.0.0.1:{outside.getsockname()[1]}")
+        environment |= {"NO_PROXY": "", "no_proxy": "", "INTARSIA_DATA_DIR": str(folder / "data")}
+        answer = run(intarsia, "ask", QUESTION, SAMPLE, cwd=folder, env=environment, timeout=600)
+        require(ANSWER in answer.lower(), f"ask answers {answer.strip()!r}")
+        command = [intarsia, "serve", "--port=0", "--grpc-port=0"]
+        with subprocess.Popen(
+            command, cwd=folder, env=environment, stdout=subprocess.PIPE, text=True
+        ) as serve:
+            try:
+                address = next((m[1] for line in serve.stdout if (m := re.search(r"(http\S+)/v1", line))), "")
+                require(address, "serve starts")
+                use_gateway(address)
+            finally:
+                serve.terminate()
+        require(serve.returncode == 0, "serve stops")
+        require(not select.select([outside], [], [], 0)[0], "nothing called the hub or a proxy")
+
+
+def use_gateway(address):
+    def fetch(path, body=None):
+        request = urllib.request.Request(address + path, body and json.dumps(body).encode())
+        request.add_header("content-type", "application/json")
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=600) as reply:
+            return reply.read().decode()
+
+    assets = re.findall(r'"/?(playground/[\w.]+)"', fetch("/"))
+    require(assets and all(fetch(f"/{name}") for name in assets), "the playground is served")
+    url = "data:image/png;base64," + base64.b64encode(SAMPLE.read_bytes()).decode()
+    content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": QUESTION}]
+    chat = {"model": "any", "temperature": 0, "messages": [{"role": "user", "content": content}]}
+    answer = json.loads(fetch("/v1/chat/completions", chat))["choices"][0]["message"]["content"]
+    require(ANSWER in answer.lower(), f"the API answers {answer.strip()!r}")
+
+
+def main():
+    checks = {"wheel": check_wheel, "git": check_git, "lowest": check_lowest}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("checks", nargs="+", choices=checks)
+    for name in parser.parse_args().checks:
+        print(f"== {name}", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            run("uv", "venv", "--quiet", "--python", sys.executable, Path(folder, "venv"))
+            checks[name](Path(folder))
+
+
+if __name__ == "__main__":
+    main()

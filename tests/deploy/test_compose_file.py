@@ -1,0 +1,184 @@
+"""There may be no Docker engine, so the services' commands run as processes, on loopback."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack
+from graphlib import TopologicalSorter
+from pathlib import Path
+
+import httpx2
+import psutil
+import pytest
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from intarsia.settings import ENV_PREFIX, Settings
+from intarsia_cli.local.processes import Child, Nursery, free_port
+from tests.conftest import ROOT
+from tests.gateway.calls import CHAT, chat, complete, image_part
+from tests.support.redis_server import wait_until
+from tests.support.stack import DEFAULTS, START_TIMEOUT
+
+DOCKERFILE = (ROOT / "deploy" / "Dockerfile").read_text()
+LAST_STAGE = DOCKERFILE.rpartition("\nFROM ")[2]
+ROLES = ("vision", "worker", "gateway")
+
+
+@pytest.fixture
+def compose(conda_forge, tmp_path):
+    """The services as Compose itself reads them, in a copy that has `variables` as its .env."""
+    program = conda_forge("docker-compose") / "docker-compose"
+    shutil.copy(ROOT / "docker-compose.yml", tmp_path)
+    shutil.copytree(ROOT / "deploy", tmp_path / "deploy")
+
+    def services(*arguments, **variables):
+        (tmp_path / ".env").write_text("".join(f"{name}={value}\n" for name, value in variables.items()))
+        command = [program, "-f", "docker-compose.yml", *arguments, "config", "--format", "json"]
+        result = subprocess.run(command, cwd=tmp_path, env={"HOME": tmp_path}, capture_output=True, text=True)
+        assert (result.returncode, result.stderr) == (0, "")
+        return json.loads(result.stdout.replace("$$", "$"))["services"]
+
+    return services
+
+
+def image_environment():
+    pairs = (pair for line in re.findall(r"^ENV (.*)", LAST_STAGE, re.M) for pair in shlex.split(line))
+    return dict(pair.split("=", 1) for pair in pairs if pair.startswith(ENV_PREFIX))
+
+
+def unknown_settings(names):
+    return {
+        n
+        for n in names
+        if n.startswith(ENV_PREFIX) and n[len(ENV_PREFIX) :].lower() not in Settings.model_fields
+    }
+
+
+def test_only_the_gateway_is_published_and_roles_can_be_scaled(compose):
+    services = compose()
+    assert set(services) == {"queue", "cache", *ROLES}
+    published = {name: service["ports"] for name, service in services.items() if "ports" in service}
+    assert [(name, port["host_ip"]) for name, [port] in published.items()] == [("gateway", "127.0.0.1")]
+    for service in services.values():
+        assert service["restart"] == "unless-stopped" and "container_name" not in service
+    assert re.search(r"^USER [1-9]", LAST_STAGE, re.M)
+
+
+@pytest.mark.parametrize("override", ["nvidia", "intel"])
+def test_a_gpu_override_names_real_settings_and_build_arguments(compose, override):
+    services = compose("-f", f"deploy/compose/{override}.yml", RENDER_GROUP=109)
+    for service in (services["vision"], services["worker"]):
+        assert service.get("devices") or service["deploy"]["resources"]["reservations"]["devices"]
+        assert service["image"] != services["gateway"]["image"]
+        assert Path(service["build"]["context"], service["build"]["dockerfile"]).is_file()
+        assert set(service["build"]["args"]) <= set(re.findall(r"^ARG (\w+)", DOCKERFILE, re.M))
+        assert "INTARSIA_REDIS_URL" in service["environment"] and not unknown_settings(service["environment"])
+
+
+def test_the_monitoring_profile_mounts_files_that_exist(compose):
+    services = compose("--profile", "monitoring")
+    mounts = [
+        m for name in ("prometheus", "grafana") for m in services[name]["volumes"] if m["type"] == "bind"
+    ]
+    assert len(mounts) == 3 and all(Path(mount["source"]).is_file() for mount in mounts)
+    [job] = yaml.safe_load(Path(mounts[0]["source"]).read_text())["scrape_configs"]
+    assert job["static_configs"] == [{"targets": [f"gateway:{services['gateway']['ports'][0]['target']}"]}]
+
+
+class Container(Child):
+    """A service's own command, environment and health check. Only addresses and paths are moved."""
+
+    def __init__(self, nursery, name, service, ports, path):
+        folder = nursery.folder / name
+        folder.mkdir()
+
+        def moved(text):
+            text = re.sub(r"@(queue|cache):6379", lambda match: f"@127.0.0.1:{ports[match[1]]}", text)
+            text = text.replace("port 6379", "bind 127.0.0.1\nport 6379").replace(
+                "dir /data", f"dir {folder}"
+            )
+            text = text.replace("/tmp/intarsia-health", f"{folder}/health").replace("0.0.0.0", "127.0.0.1")
+            return re.sub(r"(port|-p) 6379", rf"\1 {ports.get(name)}", text)
+
+        is_role = "build" in service
+        given = {**(image_environment() if is_role else {}), **service["environment"]}
+        assert not unknown_settings(given)
+        self.environment = {**os.environ, "PATH": path, **{key: moved(text) for key, text in given.items()}}
+        if is_role:
+            self.environment |= {"INTARSIA_PORT": str(ports["gateway"]), "INTARSIA_GRPC_PORT": "0"}
+        entrypoint = json.loads(re.search(r"^ENTRYPOINT (.*)", LAST_STAGE, re.M)[1]) if is_role else []
+        kind, check = service["healthcheck"]["test"]
+        assert kind == "CMD-SHELL"
+        self._check = moved(check)
+        command = [*entrypoint, *map(moved, service["command"])]
+        super().__init__(nursery, name, command, self.environment, folder / "log")
+
+    def is_healthy(self):
+        return (
+            subprocess.run(["sh", "-c", self._check], env=self.environment, capture_output=True).returncode
+            == 0
+        )
+
+    def wait_until_healthy(self):
+        def is_up():
+            assert self.running, self.log_file.read_text()
+            return self.is_healthy()
+
+        wait_until(is_up, START_TIMEOUT, f"{self.name} to be healthy", interval=0.1)
+
+
+@pytest.mark.slow
+def test_the_services_start_in_order_answer_a_question_and_stop(compose, conda_forge, tiny_model):
+    tiny = {f"{ENV_PREFIX}{name.upper()}": value for name, value in DEFAULTS.items() if name != "allow_host"}
+    secrets = {"REDIS_PASSWORD": "redis-secret", "INTARSIA_API_KEY": "key-secret"}
+    services = compose(INTARSIA_MODEL=tiny_model, **secrets, **tiny)
+    ports = {name: free_port() for name in ("queue", "cache", "gateway")}
+    path = os.pathsep.join(map(str, [Path(sys.executable).parent, conda_forge("redis-server"), os.defpath]))
+    order = TopologicalSorter({name: service.get("depends_on", {}) for name, service in services.items()})
+    with ExitStack() as cleanup:
+        nursery, containers = Nursery(), {}
+        cleanup.callback(nursery.close)
+        for name in order.static_order():
+            for needed, how in services[name].get("depends_on", {}).items():
+                if how["condition"] == "service_healthy":
+                    containers[needed].wait_until_healthy()
+            container = containers[name] = Container(nursery, name, services[name], ports, path)
+            assert not container.is_healthy()
+            container.start()
+            cleanup.callback(container.kill)
+        for container in containers.values():
+            container.wait_until_healthy()
+            assert "secret" not in " ".join(psutil.Process(container.pid).cmdline())
+
+        address, key = f"http://127.0.0.1:{ports['gateway']}", {"authorization": "Bearer key-secret"}
+        with httpx2.Client(base_url=address, timeout=120, trust_env=False) as http:
+            wait_until(lambda: http.get("/readyz").status_code == 200)
+            assert http.post(CHAT, json=chat()).status_code == 401
+            assert (
+                complete(http, chat(image_part(1), "What is this?"), headers=key).usage.completion_tokens == 8
+            )
+            assert_dashboard_fits(http.get("/metrics").text)
+        containers["queue"].environment.pop("REDISCLI_AUTH")
+        assert not containers["queue"].is_healthy()  # the password is needed
+
+        for name, container in reversed(containers.items()):
+            container.send_signal(signal.SIGTERM)
+            wait_until(lambda container=container: not container.running, what=f"{name} to stop")
+            assert container.exit_status == 0 and not container.is_healthy()
+        for name in ROLES:
+            lines = containers[name].log_file.read_text().splitlines()
+            assert {json.loads(line)["role"] for line in lines} == {name}
+
+
+def assert_dashboard_fits(metrics):
+    exposed = {sample.name for family in text_string_to_metric_families(metrics) for sample in family.samples}
+    dashboard = json.loads((ROOT / "deploy/monitoring/grafana/dashboard.json").read_text())
+    queries = " ".join(target["expr"] for panel in dashboard["panels"] for target in panel["targets"])
+    named = set(re.findall(r"intarsia_\w+", queries))
+    assert len(named) > 15 and named <= exposed
