@@ -1,24 +1,71 @@
 """The batch client's peak memory and time as the rows grow, on a running fleet with a tiny model.
 
-python -m benchmarks.batch_scale [--rows 10000 100000] [--format csv|jsonl|xlsx]
+python -m benchmarks.batch_scale [--no-model] [--rows 10000 100000] [--format csv|jsonl|xlsx]
 """
 
 import argparse
+import asyncio
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from threading import Event as Flag
 
 import psutil
 
+from intarsia.connections import queue_redis
+from intarsia.fleet import Announcer
+from intarsia.metrics import Metrics
+from intarsia.queue.consumer import JobConsumer
+from intarsia.v1.jobs_pb2 import Event, Final, Tokens
+from tests.support.redis_server import wait_until
 from tests.support.stack import Stack
 from tests.support.vision import picture
 
 NUM_IMAGES = 16
 MAX_MEMORY_GROWTH = 1.1
 MAX_TIME_GROWTH = 1.2  # for each row
+
+
+async def answer_at_once(settings, stop):
+    """Claims jobs from the real queue and finishes each with fixed text, so that the client sets the pace."""
+    async with (
+        queue_redis(settings) as redis,
+        Announcer(redis, "worker", settings.model, {}, Metrics()),
+        Announcer(redis, "encoder", settings.model, {}, Metrics()),
+    ):
+        consumer = JobConsumer(redis, settings, "benchmark")
+        while not stop.is_set():
+            leases = []
+            while claimed := (await consumer.claim(["batch"]))[0]:
+                leases += claimed
+            for lease in leases:
+                lease.append(
+                    Event(tokens=Tokens(token_ids=[0], text="A caption. " * 20, finish_reason="stop"))
+                )
+                lease.append(Event(final=Final()))
+            await consumer.write(leases)
+            await asyncio.sleep(0.02)
+
+
+@contextmanager
+def fleet(has_model):
+    if has_model:
+        # One thread each, so that the services leave the client a core.
+        with Stack(backend="auto", precision="auto", threads=1, log_level="warning") as stack:
+            yield stack
+        return
+    with Stack(model="none", workers=0, encoders=0) as stack, ThreadPoolExecutor(1) as thread:
+        answering = thread.submit(asyncio.run, answer_at_once(stack.settings, stop := Flag()))
+        try:
+            wait_until(lambda: len(stack.members()) == 2 or answering.done())
+            yield stack
+        finally:
+            stop.set()
+            answering.result()
 
 
 def measure(stack, folder, num_rows, suffix):
@@ -42,12 +89,12 @@ def measure(stack, folder, num_rows, suffix):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--no-model", action="store_true", help="answer every job at once, with fixed text")
     parser.add_argument("--rows", type=int, nargs="+", default=[10_000, 100_000])
     parser.add_argument("--format", choices=["csv", "jsonl", "xlsx"], default="csv")
     arguments = parser.parse_args()
     results = []
-    # One thread each, so that the services leave the client a core.
-    with tempfile.TemporaryDirectory() as name, Stack(threads=1, log_level="warning") as stack:
+    with tempfile.TemporaryDirectory() as name, fleet(not arguments.no_model) as stack:
         for seed in range(NUM_IMAGES):
             picture(seed, (64, 64)).save(Path(name, f"{seed}.png"))
         print("| Rows | Seconds | ms a row | Client's CPU, ms a row | Client's peak MiB |\n|" + "---|" * 5)

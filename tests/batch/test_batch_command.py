@@ -4,6 +4,7 @@ import asyncio
 import base64
 import csv
 import json
+import os
 import signal
 from html.parser import HTMLParser
 
@@ -15,13 +16,14 @@ from openai.types.chat import ChatCompletion
 from intarsia.connections import queue_redis
 from intarsia.errors import Unavailable
 from intarsia.fleet import Announcer
-from intarsia.job_keys import model_shard
+from intarsia.job_keys import job_key, model_shard
 from intarsia.metrics import Metrics
 from intarsia.settings import load_settings
 from intarsia_cli.batch.run import run_batch
 from tests.batch.batch_inputs import draw, draw_pdf, options_for, records
 from tests.cli.commands import run, running, the_one_line, tiny_flags
 from tests.support.redis_server import wait_until
+from tests.support.vision import picture
 
 MARKUP = '<script>alert(1)</script><img src=x onerror="y">'
 
@@ -47,6 +49,9 @@ class NewJobs:
         self._place = stack.settings.redis_url, stack.model
         self._before = job_states(*self._place)
 
+    def ids(self):
+        return [key.decode().rpartition(":")[2] for key in job_states(*self._place).keys() - self._before]
+
     def states(self):
         return [state for key, state in job_states(*self._place).items() if key not in self._before]
 
@@ -64,6 +69,16 @@ def test_a_folder_gets_the_answers_that_single_requests_get(batch, tiny_stack, t
                 job = client.submit(prompt.format(**row), [folder / row["image"]], max_tokens=8)
                 assert row[f"answer_{number}"] == client.wait(job).text.strip()
     assert len({row["answer_1"] for row in (a, b, c)}) > 1
+
+
+def test_questions_about_one_image_are_batch_jobs_that_share_its_prefix(batch, tiny_stack, tmp_path):
+    picture(90_210, (128, 128)).save(tmp_path / "new.png")
+    jobs = NewJobs(tiny_stack)
+    assert batch(tmp_path / "new.png", tmp_path / "o.jsonl", prompts=("A", "B", "C")) == 0
+    with tiny_stack.client() as client, redis.Redis.from_url(tiny_stack.settings.redis_url) as queue:
+        usages = [client.wait(job).usage for job in jobs.ids()]
+        assert {queue.hget(job_key(job), "priority") for job in jobs.ids()} == {b"batch"}
+    assert sorted(usage.cached_tokens >= usage.image_tokens - 32 for usage in usages) == [False, True, True]
 
 
 def test_only_failures_are_retried_and_only_when_asked(batch, tiny_stack, tmp_path):
@@ -130,6 +145,15 @@ def test_an_openai_file_gives_openai_lines_and_names_no_local_file(batch, tmp_pa
     assert (tmp_path / "o.html").read_text().count("<img") == 2  # the two data URLs
 
 
+def test_odd_images_fail_their_own_rows(batch, tmp_path):
+    os.mkfifo(draw(tmp_path, "a.png", "caf\udce9.png") / "pipe")
+    odd = ["pipe", ".", "x" * 5000, "a\0b", "ftp://example.com/a", "data:,", "data:\ud800", "gone\udce9.png"]
+    (tmp_path / "in.jsonl").write_text("\n".join(json.dumps({"image": i}) for i in [*odd, "caf\udce9.png"]))
+    assert batch(tmp_path / "in.jsonl", tmp_path / "o.xlsx", html=tmp_path / "o.html", per_page=True) == 3
+    _, *rows = openpyxl.load_workbook(tmp_path / "o.xlsx").active.values
+    assert [bool(row[-1]) for row in rows] == [True] * len(odd) + [False]
+
+
 def test_a_full_queue_only_slows_it(batch, tiny_stack, tmp_path):
     folder, jobs = draw(tmp_path / "in", "a.png", "b.png", "c.png"), NewJobs(tiny_stack)
     assert batch(folder, tmp_path / "o.jsonl", {"max_queued_batch_jobs": 1}, prompts=("A", "B")) == 0
@@ -150,6 +174,7 @@ def test_it_resumes_after_a_kill_and_after_ctrl_c_with_each_row_once(tiny_stack,
         "--redis-url",
         tiny_stack.settings.redis_url,
     ]
+    arguments.append("--overwrite")  # which must not make each restart begin again
     for number, status in ((signal.SIGKILL, -9), (signal.SIGINT, 130)):
         enough = len(jobs.states()) + 6
         with running(tmp_path, *arguments, f"--window={window}") as command:
@@ -162,6 +187,7 @@ def test_it_resumes_after_a_kill_and_after_ctrl_c_with_each_row_once(tiny_stack,
     assert (result.returncode, "Resuming" in result.stderr) == (0, True), result.stderr
     assert [(row["id"], row["error"]) for row in records(out)] == [(str(n), None) for n in range(num_rows)]
     assert len(jobs.states()) <= num_rows + window  # only what Ctrl-C cancelled is sent twice
+    assert "Resuming" not in run(*arguments).stderr
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ import os
 import re
 import sqlite3
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from intarsia.errors import InvalidRequest
@@ -32,9 +32,10 @@ def is_picture(path: Path) -> bool:
         return path.suffix.lower() in FILE_SUFFIXES
     from intarsia_vision.loading.raster import image_format
 
-    with path.open("rb") as file:
+    with suppress(OSError), path.open("rb") as file:
         start = file.read(64)
-    return start.startswith(b"%PDF-") or image_format(start) is not None
+        return start.startswith(b"%PDF-") or image_format(start) is not None
+    return False
 
 
 def _matches(pattern: str) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import logging
 import sqlite3
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
@@ -89,7 +89,7 @@ class OpenAIQuestions:
     def _request(self, row: Row) -> ChatRequest:
         return RawLine(0, row.request.encode()).parse(self._settings).request()
 
-    def _parts(self, row: Row) -> list[object]:
+    def _parts(self, row: Row) -> Sequence[object]:
         """The last first."""
         with suppress(InvalidRequest):
             return [part for message in self._request(row).messages for part in message.content][::-1]

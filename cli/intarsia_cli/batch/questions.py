@@ -97,6 +97,8 @@ class TableQuestions:
         options, place, stamp = self._options, self._source.locate(row.image), ""
         if isinstance(place, Path):
             stamp = stamp_of(place)
+        elif place != _encodable(place):
+            raise ImageError("the URL is not valid Unicode")
         builder = JobBuilder(self._settings, self._settings.model)
         image = read_file(place, self._settings) if isinstance(place, Path) else place
         pages = str(row.page) if row.page else options.pages

@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -37,9 +38,12 @@ def answer_settings(options: Options, settings: Settings) -> dict[str, Any]:
 def reconcile(journal: Journal, source: Source, digest: str, options: Options, settings: Settings) -> None:
     """Leaves only answers that this run would give, or raises and changes nothing."""
     wanted = answer_settings(options, settings)
+    if options.overwrite and journal.get("starting_over") == [wanted, digest]:
+        options = replace(options, overwrite=False, update=True)  # the same command, so it resumes
     with journal.transaction():
         if options.overwrite:
             journal.forget_all()
+            journal.set("starting_over", [wanted, digest])
         if journal.has_answers:
             has_more_tokens = _check_settings(journal.get("settings"), wanted, options)
             _check_input(journal, source, digest, options)
@@ -54,6 +58,10 @@ def reconcile(journal: Journal, source: Source, digest: str, options: Options, s
 def start_round(journal: Journal) -> None:
     """Jobs are keyed by round. Within one, a resumed run finds the jobs that it left on a fleet."""
     journal.set("round", secrets.token_hex(16))
+
+
+def note_finished(journal: Journal) -> None:
+    journal.set("starting_over", None)
 
 
 def _check_settings(before: dict[str, Any], wanted: dict[str, Any], options: Options) -> bool:

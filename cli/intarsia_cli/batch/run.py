@@ -20,10 +20,11 @@ from intarsia_cli.batch.outputs import MAX_XLSX_ROWS, WRITERS, open_text
 from intarsia_cli.batch.progress import Tally, show_progress
 from intarsia_cli.batch.questions import Questions, TableQuestions, error_of
 from intarsia_cli.batch.replacing import claim, replacing
-from intarsia_cli.batch.resume import reconcile
+from intarsia_cli.batch.resume import note_finished, reconcile
 from intarsia_cli.batch.rows import Source
 from intarsia_cli.fleet_watch import require_fleet, served_model, while_served
 from intarsia_cli.local.supervisor import local_stack
+from intarsia_cli.question import hosts_of
 from intarsia_cli.signals import run_until_signal
 
 ROWS_FAILED_STATUS = 3
@@ -35,6 +36,8 @@ _QUESTION_OPTIONS = ("prompts", "schema", "detail", "max_tokens", "temperature",
 def run_batch(options: Options, settings: Settings) -> int:
     """The exit status."""
     _check_paths(options)
+    # Only hosts that the user typed: a table may have come from anyone.
+    settings = settings.model_copy(update={"allow_host": (*settings.allow_host, *hosts_of(options.inputs))})
     if settings.redis_url and "model" not in settings.model_fields_set:
         settings = settings.model_copy(update={"model": asyncio.run(_fleet_model(settings))})
     source = open_source(options, settings)
@@ -51,6 +54,7 @@ def run_batch(options: Options, settings: Settings) -> int:
         batch = Batch(journal, questions, options, settings, source.is_openai)
         batch.answer()
         batch.write()
+        note_finished(journal)
         batch.summarise()
     return ROWS_FAILED_STATUS if batch.tally.failed else 0
 
