@@ -55,11 +55,11 @@ def test_what_the_source_imports_is_declared_with_a_lower_bound():
             imported |= {alias.name.partition(".")[0] for alias in node.names}
         elif isinstance(node, ast.ImportFrom) and not node.level:
             imported.add(node.module.partition(".")[0])
-    with_some_builds_of_torch = {"triton", "torch_xmlir"}
+    brought_by_others = {"pydantic_core", "triton", "torch_xmlir"}
     imported -= {
         *sys.stdlib_module_names,
         *(package.name for package in PACKAGES),
-        *with_some_builds_of_torch,
+        *brought_by_others,
     }
     declared, providers = {canonicalize_name(each.name) for each in required}, packages_distributions()
     assert {

@@ -1,0 +1,1 @@
+"""What Redis and a gateway cost, and what that means for a fleet."""
