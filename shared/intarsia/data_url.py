@@ -2,7 +2,10 @@
 
 import binascii
 import re
+from contextlib import suppress
 from urllib.parse import unquote_to_bytes
+
+import pybase64
 
 from intarsia.errors import ImageError
 
@@ -31,6 +34,10 @@ def parse_data_url(url: str, max_bytes: int) -> bytes:
     if header is None:
         raise ImageError("a data URL must look like data:image/png;base64,<data>")
     is_base64 = bool(_BASE64_MARK.search(header[1]))
+    if is_base64 and (len(url) - header.end()) * 3 <= max_bytes * 4:
+        with suppress(ValueError):  # nearly every URL is plain base64, which needs no scan but this one
+            if data := pybase64.b64decode(url[header.end() :], validate=True):
+                return data
     size = _decoded_size(url, header.end(), is_base64)
     if size > max_bytes + 3:  # the estimate can be off by the quotes of a bytes literal
         raise file_too_large(size, max_bytes)
