@@ -178,6 +178,26 @@ async def test_row_12_a_stalled_host_gets_few_connections_and_delays_no_other(
     assert [fetched.data for fetched in await stalled] == [FILE] * 15
 
 
+async def test_large_downloads_wait_for_memory_and_small_ones_do_not(origin, make_fetcher):
+    fetcher, large = make_fetcher(fetch_memory_mb=4), bytes(3 * 2**20)
+
+    def stall_at_the_end(exchange):
+        exchange.start(content_length=len(large))
+        exchange.wfile.write(large[:-1])
+        origin.released.wait()
+        exchange.wfile.write(large[-1:])
+
+    first = asyncio.create_task(fetcher.fetch(origin.route("/first", stall_at_the_end)))
+    async with asyncio.timeout(30):
+        while not (fetcher._transport and fetcher._transport._budget.used):
+            await asyncio.sleep(0.01)
+        second = asyncio.create_task(fetcher.fetch(origin.serve("/second", large)))
+        assert (await fetcher.fetch(origin.serve("/small", FILE))).data == FILE
+        assert not (await asyncio.wait([second], timeout=0.2))[0]
+        origin.released.set()
+        assert (await first).data == (await second).data == large
+
+
 def hang_up(exchange):
     exchange.close_connection = True
 

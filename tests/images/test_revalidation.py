@@ -1,3 +1,4 @@
+import asyncio
 import hashlib
 
 import pytest
@@ -87,3 +88,30 @@ async def test_the_least_recently_used_url_is_forgotten(origin, make_fetcher):
     for query in "abacab":
         await fetcher.fetch(f"{url}?{query}", have_all)
     assert "".join(seen.path[-1] for seen in origin.seen) == "abcb"
+
+
+@pytest.mark.parametrize(
+    ("headers", "statuses"),
+    [({"cache_control": "max-age=60"}, [200]), ({"etag": '"1"'}, [200, 304, 304]), ({}, [200] * 3)],
+)
+async def test_requests_that_come_at_once_share_a_download_if_the_origin_allows(
+    origin, fetcher, headers, statuses
+):
+    await fetcher.fetch(origin.serve("/loads-the-transport", SECOND))
+    url = publish(origin, FIRST, **headers)
+    fetched = await asyncio.gather(*(fetcher.fetch(url, have_none) for _ in range(3)))
+    assert [file.data for file in fetched] == [FIRST] * 3
+    assert origin.statuses[1:] == statuses
+
+
+async def test_a_request_outlives_the_one_whose_download_it_waited_for(origin, fetcher):
+    url = origin.stall("/a.png", FIRST)
+    first = asyncio.create_task(fetcher.fetch(url))
+    async with asyncio.timeout(30):
+        while not origin.seen:
+            await asyncio.sleep(0.01)
+    second = asyncio.create_task(fetcher.fetch(url))
+    await asyncio.sleep(0)
+    first.cancel()
+    origin.released.set()
+    assert (await second).data == FIRST

@@ -41,6 +41,9 @@ class ImageSettings(BaseModel):
     max_redirects: int = Field(default=10, ge=0, description="Redirects followed for one URL.")
     max_fetches: int = Field(default=128, gt=0, description="Downloads at once.")
     max_host_fetches: int = Field(default=8, gt=0, description="Downloads at once from one host.")
+    fetch_memory_mb: int = Field(
+        default=512, gt=0, description="MiB for all the downloads in progress that are past 2 MiB."
+    )
     fetch_proxy: str | None = Field(
         default=None, repr=False, description="The URL of an HTTP proxy to fetch images through."
     )

@@ -5,7 +5,8 @@ import hashlib
 import importlib
 import itertools
 import random
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.client import responses
 from typing import TYPE_CHECKING
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING
 from intarsia.data_url import is_data_url, parse_data_url
 from intarsia.errors import ImageError
 from intarsia.settings import Settings
-from intarsia_vision.loading.url_cache import UrlCache, retry_after
+from intarsia_vision.loading.url_cache import Known, UrlCache, retry_after
 from intarsia_vision.loading.urls import Target, parse_target
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ class Fetcher:
         self._settings = settings
         self._cache = UrlCache(settings.url_cache_entries)
         self._transport: Transport | None = None
+        self._downloads: dict[Target, asyncio.Future[Fetched]] = {}
 
     async def fetch(self, url: str, have: Have | None = None) -> Fetched:
         """The file at an http(s) or data URL, or ImageError.
@@ -90,19 +92,19 @@ class Fetcher:
         limit = self._settings.max_redirects
         for _ in range(limit + 1):
             # Looked up at each hop, since a validator belongs to the URL that gave the file.
-            known = self._cache.get(target)
-            if known and not (have and await have(known.content_hash)):
-                known = None
+            known, data = await self._recall(target, have)
             if known and known.is_fresh:
-                return Fetched(known.content_hash, None)
-            reply = await http.get(target, known.conditions if known else {})
-            if reply.status == 304 and known:
-                self._cache.remember(target, known.content_hash, reply.headers, confirmed=known)
-                return Fetched(known.content_hash, None)
-            if reply.status in (200, 203):
-                fetched = await asyncio.to_thread(_hashed, reply.body)
-                self._cache.remember(target, fetched.content_hash, reply.headers)
-                return fetched
+                return Fetched(known.content_hash, data)
+            with self._downloading(target) as download:
+                reply = await http.get(target, known.conditions if known else {})
+                if reply.status == 304 and known:
+                    self._cache.remember(target, known.content_hash, reply.headers, confirmed=known)
+                    return Fetched(known.content_hash, data)
+                if reply.status in (200, 203):
+                    fetched = await asyncio.to_thread(_hashed, reply.body)
+                    self._cache.remember(target, fetched.content_hash, reply.headers)
+                    download.set_result(fetched)
+                    return fetched
             if reply.status not in _REDIRECTS or "location" not in reply.headers:
                 reason = f"the origin answered HTTP {reply.status} {responses.get(reply.status, '')}".strip()
                 if reply.status in _TRANSIENT:
@@ -112,6 +114,32 @@ class Fetcher:
         raise ImageError(
             f"the URL redirects at least {limit + 1} times, and the limit is {limit} (--max-redirects)"
         )
+
+    async def _recall(self, target: Target, have: Have | None) -> tuple[Known | None, bytes | None]:
+        """What the URL last gave, if the caller has it, or if a download in progress brings its bytes."""
+        known = self._cache.get(target)
+        if known and have and await have(known.content_hash):
+            return known, None
+        if download := self._downloads.get(target):
+            # Not for long: the file may prove uncacheable, and then needs the time for its own download.
+            await asyncio.wait([download], timeout=self._settings.fetch_timeout / 4)
+            if download.done() and not download.cancelled():
+                known, fetched = self._cache.get(target), download.result()
+                if known and known.content_hash == fetched.content_hash:
+                    return known, fetched.data
+        return None, None
+
+    @contextmanager
+    def _downloading(self, target: Target) -> Iterator[asyncio.Future[Fetched]]:
+        """Callers that come for the URL meanwhile wait for the first such future."""
+        download: asyncio.Future[Fetched] = asyncio.get_running_loop().create_future()
+        self._downloads.setdefault(target, download)
+        try:
+            yield download
+        finally:
+            download.cancel()  # no effect once it has a result
+            if self._downloads.get(target) is download:
+                del self._downloads[target]
 
 
 def _hashed(data: bytes) -> Fetched:

@@ -6,6 +6,7 @@ import os
 import socket
 import ssl
 from collections.abc import Mapping
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from importlib.metadata import version
 from weakref import WeakValueDictionary
@@ -18,11 +19,13 @@ from intarsia.data_url import file_too_large
 from intarsia.errors import ImageError
 from intarsia.settings import Settings
 from intarsia_vision.loading.addresses import AddressPolicy, literal_address, refusal
+from intarsia_vision.loading.budget import MemoryBudget
 from intarsia_vision.loading.urls import Target
 
 _CONNECT_SECONDS = 10
 _MAX_HEADER_BYTES = 64 * 1024  # security policies and signed redirects outgrow aiohttp's 8 KiB
 _MAX_DRAINED_BYTES = 16 * 1024
+_UNBUDGETED_BYTES = 2 * 2**20  # so ordinary photos never wait for large, slow files
 
 
 class TransientFailure(Exception):
@@ -62,6 +65,7 @@ class Transport:
         self._max_bytes = int(settings.max_image_mb * 2**20)
         self._max_host_fetches = settings.max_host_fetches
         self._host_slots: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+        self._budget = MemoryBudget(settings.fetch_memory_mb * 2**20)
         self._proxy = settings.fetch_proxy
         self._policy = AddressPolicy(settings.allow_host)
         connector = aiohttp.TCPConnector(
@@ -133,10 +137,15 @@ class Transport:
         if declared and declared > self._max_bytes:
             raise file_too_large(declared, self._max_bytes)
         body = io.BytesIO()
-        async for chunk in response.content.iter_any():  # decompressed a bounded piece at a time
-            if body.tell() + len(chunk) > self._max_bytes:
-                raise file_too_large(body.tell() + len(chunk), self._max_bytes, at_least=True)
-            body.write(chunk)
+        most_bytes = declared if declared and "content-encoding" not in response.headers else self._max_bytes
+        async with AsyncExitStack() as held:
+            async for chunk in response.content.iter_any():  # decompressed a bounded piece at a time
+                if (size := body.tell() + len(chunk)) > self._max_bytes:
+                    raise file_too_large(size, self._max_bytes, at_least=True)
+                if body.tell() <= _UNBUDGETED_BYTES < size:
+                    # All at once, since downloads that each held a part could wait for each other.
+                    await held.enter_async_context(self._budget.hold(most_bytes))
+                body.write(chunk)
         return body.getvalue()
 
 
