@@ -23,14 +23,14 @@ def declaring(kind, width, height):
     if kind == "PNG":
         return raw_png(width, height, 8, 2, [bytes(3)])
     data = save(quadrants(77, 55), kind)
-    layout = {"JPEG": ">HH", "GIF": "<HH", "BMP": "<ii"}[kind]
+    layout = {"JPEG": ">HH", "GIF": "<HH", "BMP": "<ii", "AVIF": ">II"}[kind]
     order = -1 if kind == "JPEG" else 1
     return data.replace(
         struct.pack(layout, *(77, 55)[::order]), struct.pack(layout, *(width, height)[::order]), 1
     )
 
 
-@pytest.mark.parametrize("kind", ["PNG", "JPEG", "GIF", "BMP"])
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "GIF", "BMP", "AVIF"])
 async def test_a_billion_declared_pixels_are_refused_from_the_header(kind, monkeypatch):
     data = declaring(kind, 40_000, 25_000)
     monkeypatch.setattr(ImageFile.ImageFile, "load", lambda _: pytest.fail("the pixels were read"))

@@ -4,6 +4,7 @@ import ctypes
 import importlib
 import io
 import re
+import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -32,7 +33,7 @@ _LOOK_ALIKES = {
     "an SVG drawing": rb"(?i).*<svg[\s>]",
     "a web page or XML": rb"(?i)(\xef\xbb\xbf)?\s*<[!?a-z]",
     "JSON": rb'\s*(\{\s*"|\[\s*[{"])',
-    "base64 text, encoded once too often": rb"/9j/|iVBORw0K|R0lGOD|UklGR|JVBERi|data:",
+    "base64 text (encoded twice, or missing `;base64`)": rb"/9j/|iVBORw0K|R0lGOD|UklGR|JVBERi|data:",
     "a video": rb"....ftyp|\x1aE\xdf\xa3",
     "a ZIP archive or an office document": rb"PK\x03\x04",
     "a Git LFS pointer": rb"version https://git-lfs",
@@ -47,6 +48,7 @@ _TO_UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 _SCAN_HEADER = re.compile(rb"\xff\xda\0[\x08\x0a\x0c\x0e][\x01-\x04]")
+_SIZE_BOX = re.compile(rb"\0\0\0\x14ispe\0{4}(.{8})", re.DOTALL)  # in AVIF and HEIC
 
 
 def configure_pillow(max_pixels: int) -> None:
@@ -85,15 +87,17 @@ class Raster:
             # Some cameras omit the end marker, and libjpeg reads this far ahead. Adding the
             # marker itself would also pass a file that is cut short, with a grey remainder.
             data += bytes(8)
+        if name in ("AVIF", "HEIF"):  # their libraries take a very large size for a damaged header
+            for box in _SIZE_BOX.finditer(data, 0, 2**16):
+                self._check_size(*struct.unpack(">II", box[1]))
         plugin = importlib.import_module(_FORMATS[name][1])
         with self._blaming_the_file():
             if name == "HEIF":  # opened directly, to keep it out of Pillow's global registry
                 self._image: ImageFile.ImageFile = plugin.HeifImageFile(io.BytesIO(data))
             else:
                 self._image = Image.open(io.BytesIO(data), formats=[name])
-        self._stored_size = width, height = self._image.size
-        if width * height > self._max_pixels:
-            raise too_many_pixels(f"the image has {width}x{height} = {width * height:,}", self._max_pixels)
+        self._stored_size = self._image.size
+        self._check_size(*self._stored_size)
         self._tile_pixels = _tiff_tile_pixels(self._image)
         if self._tile_pixels > self._max_pixels:
             raise too_many_pixels(f"a tile of the TIFF has {self._tile_pixels:,}", self._max_pixels)
@@ -148,6 +152,10 @@ class Raster:
                 image = image.transpose(_TO_UPRIGHT[self._orientation])
             image.info = {}  # its profile and orientation no longer apply
             return image
+
+    def _check_size(self, width: int, height: int) -> None:
+        if width * height > self._max_pixels:
+            raise too_many_pixels(f"the image has {width}x{height} = {width * height:,}", self._max_pixels)
 
     def _turned(self, size: tuple[int, int]) -> tuple[int, int]:
         return (size[1], size[0]) if self._orientation >= 5 else size
