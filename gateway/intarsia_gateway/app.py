@@ -98,6 +98,8 @@ class _App:
             methods = ", ".join(sorted(allowed))
             return error_response(HttpError(405, "bad_method", f"{path} takes {methods}"), {"allow": methods})
         hint = "" if path.startswith("/v1/") else "; a client's base URL ends in /v1"
+        if path in ("/v1/responses", "/v1/completions"):  # some frameworks call these unless told otherwise
+            hint = "; set the client to use chat completions"
         raise NotFound(f"there is no route {path}{hint}")
 
     def _check_caller(self, request: Request) -> None:

@@ -57,6 +57,7 @@ def test_no_worker_is_a_503_and_not_ready(keyed):
 
 def test_wrong_paths_and_methods_get_openai_errors(keyed):
     assert "/v1" in error_of(keyed.post("/chat/completions", json=chat()), 404)["message"]
+    assert "chat completions" in error_of(keyed.post("/v1/responses", json={}), 404)["message"]
     error_of(keyed.get("/playground/missing.js"), 404)
     assert "POST" in error_of(keyed.get(CHAT), 405)["message"]
     assert error_of(keyed.post(CHAT, json=chat(tools=[{}])), 400)["param"] == "tools"
