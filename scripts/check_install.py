@@ -22,8 +22,8 @@ ROOT = Path(__file__).resolve().parent.parent
 SAMPLE = ROOT / "docs" / "images" / "sample.png"
 QUESTION, ANSWER = "What colour is the house?", "red"
 TEST_TOOLS = ["pytest", "pytest-asyncio", "pytest-timeout", "hypothesis", "openai", "trustme"]
-# Between them these use every dependency.
 SUBSET = [
+    "tests/batch/test_batch_reading.py",
     "tests/cli/test_flags.py",
     "tests/deploy/test_redis_urls.py",
     "tests/deploy/test_traces.py",

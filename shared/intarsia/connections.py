@@ -55,7 +55,9 @@ class _FollowsFailover(SentinelManagedConnection):
         await super().send_packed_command(*args, **kwargs)
 
 
-class _SentinelPool(SentinelConnectionPool, BlockingConnectionPool):
+class _SentinelPool(SentinelConnectionPool, BlockingConnectionPool):  # type: ignore[misc]
+    """Past its limit it waits for a connection, where redis-py's own fails."""
+
     async def get_master_address(self) -> Any:
         try:
             return await super().get_master_address()

@@ -8,12 +8,12 @@ from benchmarks.scaling.upkeep import Upkeep
 
 def test_the_projection_is_the_stated_arithmetic():
     job, free = Cost(0, redis_seconds=1e-4, gateway_seconds=1e-3, redis_bytes=1000), Cost(0, 0, 0, 0)
-    table = fleet_table(job, job, free, Upkeep(0, 0, 0, listed_member=1e-6, embedding_megabyte=1e-3))
+    table = fleet_table(job, job, free, Upkeep(0, 0, 0, listed_member=2e-6, embedding_megabyte=1e-3))
     assert "| **Gateway cores** | 0.1 | 1 | 10 |" in table
-    assert "| … for listing the fleet | 0.00012 | 0.012 | 1.2 |" in table
+    assert "| … for listing the fleet | 0.00025 | 0.025 | 2.5 |" in table
     assert "| Queue Redis GB, for an hour of results | 0.36 | 3.6 | 36 |" in table
     assert (
-        "cache redis cores at 14, cache links at 44, gateway cores at 100, queue redis cores at 580" in table
+        "cache redis cores at 14, cache links at 44, gateway cores at 100, queue redis cores at 460" in table
     )
 
 
