@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 
 from intarsia.connections import address_of, cache_redis, check, queue_redis
-from intarsia.devices import PassedOver, allowed_cores, cpu_flags, probe_device
+from intarsia.cpu import allowed_cores, cpu_flags
+from intarsia.devices import PassedOver, probe_device
 from intarsia.errors import ConfigError
 from intarsia.settings import Settings
 from intarsia_cli.local.redis_binary import find_redis

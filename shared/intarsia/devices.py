@@ -1,10 +1,8 @@
-"""Device profiles: the only place where hardware is asked about."""
+"""Device profiles: what each kind of hardware can do, and which one the settings pick."""
 
 import functools
 import logging
-import math
 import os
-import platform
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -12,12 +10,12 @@ from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from types import ModuleType
 from typing import Any, Literal
 
 import psutil
 
-from intarsia.errors import ConfigError
+from intarsia.cpu import cpu_flags, cpu_name, read_system_file
+from intarsia.errors import ConfigError, describe
 from intarsia.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -131,11 +129,11 @@ def resolve_device(settings: Settings) -> DeviceProfile:
 def probe_device(kind: str, index: int = 0) -> DeviceProfile | PassedOver:
     if kind == "cpu":
         has_bf16 = bool(cpu_flags() & {"avx512_bf16", "amx_bf16", "bf16"})
-        return DeviceProfile("cpu", _cpu_name(), total_bytes=psutil.virtual_memory().total, has_bf16=has_bf16)
+        return DeviceProfile("cpu", cpu_name(), total_bytes=psutil.virtual_memory().total, has_bf16=has_bf16)
     try:
         return {"kunlun": _probe_kunlun, "cuda": _probe_cuda, "xpu": _probe_xpu}[kind](index)
     except (ImportError, OSError, RuntimeError) as error:
-        return PassedOver(kind, f"PyTorch could not open it ({first_line(error)})", "check the driver")
+        return PassedOver(kind, f"PyTorch could not open it ({describe(error)})", "check the driver")
 
 
 def encoder_reserve_bytes(profile: DeviceProfile, settings: Settings) -> int:
@@ -144,73 +142,6 @@ def encoder_reserve_bytes(profile: DeviceProfile, settings: Settings) -> int:
         return int(profile.total_bytes * settings.encoder_reserve)
     tensorrt = settings.encoder in ("auto", "tensorrt") and profile.allows_tensorrt and find_spec("tensorrt")
     return int(profile.total_bytes * (0.01 if tensorrt else 0.04))
-
-
-def allowed_cores() -> int:
-    """The cores that this process may use, after its affinity and its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota = cgroup_cores()
-    return cores if quota is None else max(1, min(cores, math.ceil(quota)))
-
-
-def cgroup_cores(root: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")) -> float | None:
-    """The tightest CPU quota on this process's control group and its parents, in cores."""
-    groups = {Path(line.split(":", 2)[-1].lstrip("/")) for line in _read(own).splitlines()} | {Path()}
-    quotas = []
-    for group in {folder for leaf in groups for folder in (leaf, *leaf.parents)}:
-        version_1 = [_read(root / "cpu" / group / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
-        for fields in (_read(root / group / "cpu.max").split(), version_1):
-            if len(fields) == 2 and all(field.isdigit() and int(field) for field in fields):
-                quotas.append(int(fields[0]) / int(fields[1]))
-    return min(quotas, default=None)
-
-
-@functools.cache
-def cpu_flags() -> frozenset[str]:
-    """Instruction sets as Linux names them (`avx2`, `avx512_vnni`, `asimddp`); empty elsewhere."""
-    return frozenset((_cpuinfo("flags") or _cpuinfo("Features")).split())
-
-
-def import_openvino() -> Any:
-    """The `openvino` module. With their telemetry package barred, it and NNCF use silent stand-ins."""
-    barred: dict[str, ModuleType | None] = sys.modules  # type: ignore[assignment]
-    barred["openvino_telemetry"] = None
-    import_module("openvino._offline_transformations")
-    return import_module("openvino")
-
-
-def check_openvino_device(core: Any, settings: Settings) -> str:
-    """The `openvino_device` setting, if `core` has that device."""
-    device = settings.openvino_device
-    if device != "CPU":  # listing devices loads every plug-in, which takes time
-        present = list(core.available_devices)
-        aliases = {*present, *(name.removesuffix(".0") for name in present), *(f"{n}.0" for n in present)}
-        if device not in aliases:
-            raise ConfigError(
-                f"--openvino-device {device}: OpenVINO finds only {', '.join(present)}; "
-                "install Intel's OpenCL driver, or use CPU"
-            )
-    return device
-
-
-def openvino_spare_bytes(core: Any, settings: Settings) -> int:
-    """What a KV pool may take on an OpenVINO GPU, once the model is compiled there."""
-    device = settings.openvino_device
-    total = int(core.get_property(device, "GPU_DEVICE_TOTAL_MEM_SIZE"))
-    free = total - sum(map(int, core.get_property(device, "GPU_MEMORY_STATISTICS").values()))
-    # There is no profiling pass here, and an integrated GPU's memory is the host's too.
-    return int(free / 2 - total * (settings.encoder_reserve or 0))
-
-
-def first_line(error: BaseException) -> str:
-    return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)
-
-
-def describe(error: Exception) -> str:
-    """A library's error in one line. OpenVINO opens with source locations, and gives the cause last."""
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    located = bool(lines) and lines[0].startswith(("Exception from", "Check '"))
-    return (lines[-1] if located else first_line(error))[:500]
 
 
 def _probe_kunlun(index: int) -> DeviceProfile | PassedOver:
@@ -293,25 +224,11 @@ def has_driver(kind: str) -> bool:
         return True
     if kind == "cuda":
         return Path("/dev/nvidiactl").exists() or Path("/proc/driver/nvidia").exists()
-    return any(_read(path) == _INTEL_VENDOR_ID for path in Path("/sys/class/drm").glob("*/device/vendor"))
+    return any(
+        read_system_file(path) == _INTEL_VENDOR_ID for path in Path("/sys/class/drm").glob("*/device/vendor")
+    )
 
 
 @functools.cache
 def _warn_once(message: str) -> None:
     log.warning("%s", message)
-
-
-def _cpu_name() -> str:
-    return _cpuinfo("model name") or platform.processor() or platform.machine()
-
-
-def _cpuinfo(field: str) -> str:
-    pairs = (line.partition(":") for line in _read(Path("/proc/cpuinfo")).splitlines())
-    return next((value.strip() for name, _, value in pairs if name.strip() == field), "")
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""

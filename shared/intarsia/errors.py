@@ -93,3 +93,9 @@ def prompt_too_long(num_tokens: int, limit: int) -> PromptTooLong:
         f"(a context of {limit + 1}, less one for the answer)",
         "messages",
     )
+
+
+def describe(error: BaseException) -> str:
+    """A library's error in one line. OpenVINO opens with source locations, and gives the cause last."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
+    return lines[-1 if lines[0].startswith(("Exception from", "Check '")) else 0][:500]

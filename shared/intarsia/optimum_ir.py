@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from intarsia.devices import import_openvino
 from intarsia.errors import ConfigError
 from intarsia.models.base import Family
+from intarsia.openvino_runtime import import_openvino
 from intarsia.settings import Settings
 
 log = logging.getLogger(__name__)

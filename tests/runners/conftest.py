@@ -3,8 +3,9 @@ from pkgutil import resolve_name
 import pytest
 
 from intarsia.artifacts import artifact_path
-from intarsia.devices import check_openvino_device, import_openvino, resolve_device
+from intarsia.devices import resolve_device
 from intarsia.errors import ConfigError
+from intarsia.openvino_runtime import check_openvino_device, import_openvino
 from intarsia.settings import load_settings
 
 

@@ -4,7 +4,8 @@ from types import SimpleNamespace
 import pytest
 
 from intarsia import devices
-from intarsia.devices import cgroup_cores, encoder_reserve_bytes, resolve_device
+from intarsia.cpu import cgroup_cores
+from intarsia.devices import encoder_reserve_bytes, resolve_device
 from intarsia.errors import ConfigError
 from intarsia.settings import load_settings
 from intarsia_worker.runners.choice import survey

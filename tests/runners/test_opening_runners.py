@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from intarsia.devices import import_openvino
 from intarsia.errors import ConfigError
+from intarsia.openvino_runtime import import_openvino
 from intarsia.settings import load_settings
 from intarsia_worker.runners import choice, open_runner
 from intarsia_worker.runners.openvino.compression import weight_node

@@ -5,7 +5,8 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 
-from intarsia.devices import import_openvino, resolve_device
+from intarsia.devices import resolve_device
+from intarsia.openvino_runtime import import_openvino
 from intarsia.tensors import array_from_tensor
 from intarsia.v1.vision_pb2 import InfoRequest
 from intarsia_vision.encoders import open_encoder

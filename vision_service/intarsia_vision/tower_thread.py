@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 import numpy as np
 import psutil
 
-from intarsia.devices import PassedOver, describe
-from intarsia.errors import IntarsiaError, Unavailable
+from intarsia.devices import PassedOver
+from intarsia.errors import IntarsiaError, Unavailable, describe
 from intarsia.models.base import Family
 from intarsia.optimum_ir import holds_optimum_ir
 from intarsia.settings import Settings

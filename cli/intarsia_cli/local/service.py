@@ -48,6 +48,6 @@ def _share_cores(settings: Settings, processes: int) -> Settings:
     """Each role divides all the cores among its own processes, so it can use what the other leaves idle."""
     if settings.threads is not None or processes == 1:
         return settings
-    from intarsia.devices import allowed_cores
+    from intarsia.cpu import allowed_cores
 
     return settings.model_copy(update={"threads": max(1, allowed_cores() // processes)})

@@ -5,18 +5,10 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pkgutil import resolve_name
 
-from intarsia.devices import (
-    ACCELERATORS,
-    DeviceProfile,
-    PassedOver,
-    check_openvino_device,
-    describe,
-    import_openvino,
-    probe_device,
-    resolve_device,
-)
-from intarsia.errors import ConfigError
+from intarsia.devices import ACCELERATORS, DeviceProfile, PassedOver, probe_device, resolve_device
+from intarsia.errors import ConfigError, describe
 from intarsia.models.base import Family
+from intarsia.openvino_runtime import check_openvino_device, import_openvino
 from intarsia.optimum_ir import holds_optimum_ir
 from intarsia.settings import Settings
 from intarsia_worker.runners.base import Runner

@@ -4,8 +4,8 @@ import logging
 from importlib.util import find_spec
 from pkgutil import resolve_name
 
-from intarsia.devices import DeviceProfile, PassedOver, describe, resolve_device
-from intarsia.errors import ConfigError
+from intarsia.devices import DeviceProfile, PassedOver, resolve_device
+from intarsia.errors import ConfigError, describe
 from intarsia.models.base import Family
 from intarsia.optimum_ir import holds_optimum_ir
 from intarsia.settings import Settings

@@ -12,8 +12,7 @@ from typing import TypeVar
 import numpy as np
 
 from intarsia.artifacts import artifact_path, discard_artifact, ensure_artifact
-from intarsia.devices import first_line
-from intarsia.errors import ConfigError
+from intarsia.errors import ConfigError, describe
 from intarsia.models.base import Family
 from intarsia_vision.encoders.base import Encoder, sample_pixels, stack_inputs
 
@@ -68,7 +67,7 @@ def load_artifact(
             _verify_checksums(folder)
             return folder, load(folder)
         except Exception as error:
-            log.warning("the cached %s will not load (%s), so it is built again", kind, first_line(error))
+            log.warning("the cached %s will not load (%s), so it is built again", kind, describe(error))
         discard_artifact(folder)
         ensure_artifact(cache_dir, kind, depends_on, builder, *arguments)
     return folder, load(folder)

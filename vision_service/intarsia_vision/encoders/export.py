@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from intarsia.devices import import_openvino
 from intarsia.models.base import Family
+from intarsia.openvino_runtime import import_openvino
 from intarsia_vision.encoders.base import sample_pixels, stack_inputs
 from intarsia_vision.encoders.checks import REFERENCE, record_checksums
 from intarsia_vision.encoders.torch import DTYPES, to_numpy, to_tensors

@@ -1,8 +1,10 @@
 """The tower as OpenVINO IR, on a CPU or an Intel GPU. Once it is exported, nothing here needs torch."""
 
 from intarsia import optimum_ir
-from intarsia.devices import DeviceProfile, allowed_cores, check_openvino_device, cpu_flags, import_openvino
+from intarsia.cpu import allowed_cores, cpu_flags
+from intarsia.devices import DeviceProfile
 from intarsia.models.base import Family
+from intarsia.openvino_runtime import check_openvino_device, import_openvino
 from intarsia.settings import Settings
 from intarsia_vision.encoders.base import Embeddings, Encoder, Inputs, batch_size
 from intarsia_vision.encoders.checks import load_artifact

@@ -7,7 +7,8 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # read when torch loads; sp
 import ml_dtypes
 import torch
 
-from intarsia.devices import DeviceProfile, allowed_cores
+from intarsia.cpu import allowed_cores
+from intarsia.devices import DeviceProfile
 from intarsia.models.base import Family
 from intarsia.settings import Settings
 from intarsia_vision.encoders.base import Embeddings, Encoder, Inputs, batch_size

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from intarsia.devices import allowed_cores
+from intarsia.cpu import allowed_cores
 from intarsia.errors import ConfigError
 from intarsia.kernels.attention import BLOCK_SIZE, MAX_HEAD_SIZE
 from intarsia.kernels.formats import RECORD_BYTES, groups_in, padded

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from intarsia.devices import allowed_cores, check_openvino_device, import_openvino, openvino_spare_bytes
+from intarsia.cpu import allowed_cores
 from intarsia.models.base import Family
+from intarsia.openvino_runtime import check_openvino_device, import_openvino, openvino_spare_bytes
 from intarsia.optimum_ir import holds_optimum_ir
 from intarsia.settings import Settings
 from intarsia.tensors import FloatArray

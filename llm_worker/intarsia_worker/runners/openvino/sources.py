@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from intarsia import optimum_ir
 from intarsia.artifacts import discard_artifact, ensure_artifact
-from intarsia.devices import import_openvino
 from intarsia.errors import ConfigError
 from intarsia.models.base import Family
+from intarsia.openvino_runtime import import_openvino
 from intarsia.settings import Settings
 from intarsia.tensors import FloatArray, IntArray
 from intarsia_worker.runners.base import StepBatch

@@ -6,7 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from intarsia.devices import DeviceProfile, first_line
+from intarsia.devices import DeviceProfile
+from intarsia.errors import describe
 from intarsia.models.base import DecoderSpec
 from intarsia_worker.runners.decoder import Attention
 from intarsia_worker.runners.torch.paging import BLOCK_SIZE, Paging
@@ -35,7 +36,7 @@ def choose_attention(profile: DeviceProfile, spec: DecoderSpec, dtype: torch.dty
             if not (error := float((ours - plain).norm() / plain.norm())) < _TOLERANCE:
                 raise RuntimeError(f"they differ from Torch by {error:.0%}")
     except Exception as error:  # such as the lack of a C compiler, with which Triton builds its launcher
-        log.warning("the Triton kernels cannot run, so attention is slower: %s", first_line(error))
+        log.warning("the Triton kernels cannot run, so attention is slower: %s", describe(error))
         return PortableAttention
     return TritonAttention
 

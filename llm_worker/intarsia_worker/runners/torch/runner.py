@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from intarsia.devices import DeviceProfile, allowed_cores, encoder_reserve_bytes, resolve_device
+from intarsia.cpu import allowed_cores
+from intarsia.devices import DeviceProfile, encoder_reserve_bytes, resolve_device
 from intarsia.errors import ConfigError
 from intarsia.models.base import DecoderSpec, Family
 from intarsia.settings import Settings

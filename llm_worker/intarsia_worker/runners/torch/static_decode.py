@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from intarsia.devices import DeviceProfile, first_line
+from intarsia.devices import DeviceProfile
+from intarsia.errors import describe
 from intarsia_worker.runners.base import StepBatch
 from intarsia_worker.runners.torch.model import PagedModel, rotation_of
 from intarsia_worker.runners.torch.paging import BLOCK_SIZE, Paging, block_table, stage, token_places, upload
@@ -120,7 +121,7 @@ class StaticDecode:
                 forward()
         except RuntimeError as error:
             log.warning(
-                "%s cannot capture graphs, so decoding is eager: %s", self._profile.name, first_line(error)
+                "%s cannot capture graphs, so decoding is eager: %s", self._profile.name, describe(error)
             )
             self._graph_pool = None
             return forward

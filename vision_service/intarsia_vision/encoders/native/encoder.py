@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from intarsia.devices import DeviceProfile, allowed_cores
+from intarsia.cpu import allowed_cores
+from intarsia.devices import DeviceProfile
 from intarsia.kernels import formats
 from intarsia.kernels.dense_attention import BUNDLE_GROUP_BYTES, attend_densely, bundle_keys
 from intarsia.kernels.formats import RECORD_BYTES, groups_in, padded

@@ -1,0 +1,53 @@
+"""The host's processor: its name, its instructions, and how much of it this process may use."""
+
+import functools
+import math
+import os
+import platform
+from pathlib import Path
+
+
+def allowed_cores() -> int:
+    """The cores that this process may use, after its affinity and its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota = cgroup_cores()
+    return cores if quota is None else max(1, min(cores, math.ceil(quota)))
+
+
+def cgroup_cores(root: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")) -> float | None:
+    """The tightest CPU quota on this process's control group and its parents, in cores."""
+    groups = {Path(line.split(":", 2)[-1].lstrip("/")) for line in read_system_file(own).splitlines()} | {
+        Path()
+    }
+    quotas = []
+    for group in {folder for leaf in groups for folder in (leaf, *leaf.parents)}:
+        version_1 = [
+            read_system_file(root / "cpu" / group / f"cpu.cfs_{name}_us") for name in ("quota", "period")
+        ]
+        for fields in (read_system_file(root / group / "cpu.max").split(), version_1):
+            if len(fields) == 2 and all(field.isdigit() and int(field) for field in fields):
+                quotas.append(int(fields[0]) / int(fields[1]))
+    return min(quotas, default=None)
+
+
+@functools.cache
+def cpu_flags() -> frozenset[str]:
+    """Instruction sets as Linux names them (`avx2`, `avx512_vnni`, `asimddp`); empty elsewhere."""
+    return frozenset((_cpuinfo("flags") or _cpuinfo("Features")).split())
+
+
+def cpu_name() -> str:
+    return _cpuinfo("model name") or platform.processor() or platform.machine()
+
+
+def read_system_file(path: Path) -> str:
+    """A file under /proc or /sys; empty where there is none."""
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def _cpuinfo(field: str) -> str:
+    pairs = (line.partition(":") for line in read_system_file(Path("/proc/cpuinfo")).splitlines())
+    return next((value.strip() for name, _, value in pairs if name.strip() == field), "")
