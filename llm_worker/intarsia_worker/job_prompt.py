@@ -55,6 +55,7 @@ class PromptLoader:
             pin_content(request, pinned_hashes)
             await self._load_images(request, on_prompt)
             return
+        self._check_length(token_ids)  # first, since it also bounds the embeddings
         width = services.family.decoder.embedding_width
         embeddings = await load_given_embeddings(given, len(token_ids), width, services.store)
         prompt = self._prompt(token_ids, list(embeddings), [])
@@ -107,12 +108,16 @@ class PromptLoader:
         # A suspect is not left idle here, where another job's crash would cost it a try.
         return waited < self._services.settings.image_wait_seconds and not lease.tries and self._may_hold()
 
-    def _prompt(self, token_ids: list[int], slots: list[Slot], images: list[ImageLayout]) -> Prompt:
-        family, limit = self._services.family, self._services.engine.engine.max_model_len - 1
+    def _check_length(self, token_ids: list[int]) -> None:
+        limit = self._services.engine.engine.max_model_len - 1
         if len(token_ids) > limit:
             raise prompt_too_long(len(token_ids), limit)
         if not token_ids:
             raise InvalidRequest("the prompt has no tokens")
+
+    def _prompt(self, token_ids: list[int], slots: list[Slot], images: list[ImageLayout]) -> Prompt:
+        family = self._services.family
+        self._check_length(token_ids)
         check_ids(token_ids, family.decoder.vocab_size, "token_ids")
         return Prompt(token_ids, slots, family.rotary(len(token_ids), images))
 

@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 # A job with no encoder is put back for a tenth of its age, so a long outage does not keep workers busy.
 MIN_REQUEUE_SECONDS = 1.0
 MAX_REQUEUE_SECONDS = 10.0
+MAX_INLINE_CHOICES = 8
 
 
 class JobRun:
@@ -131,7 +132,8 @@ class JobRun:
             self._append(Event(started=started))
         elif self._started.prompt_tokens != len(prompt.token_ids):
             raise IntarsiaError("the job cannot go on: this worker gives its prompt another length")
-        if self._result.choices:  # replaying a long answer must not hold up lease renewal
+        # Replaying a long answer, or setting up many choices, must not hold up streams and lease renewal.
+        if self._result.choices or self.num_choices > MAX_INLINE_CHOICES:
             self._generations = await asyncio.to_thread(self._unfinished_generations, prompt)
         else:
             self._generations = self._unfinished_generations(prompt)
@@ -187,7 +189,7 @@ class JobRun:
         if first_tokens_at := [g.first_token_at for g in self._generations if g.first_token_at]:
             timeline.prefill_seconds = max(0, min(first_tokens_at) - self._loader.ready_at)
             timeline.decode_seconds = time.monotonic() - min(first_tokens_at)
-        final = Final(error=error and error_message(error), usage=usage, timeline=timeline)
+        final = Final(error=error_message(error) if error else None, usage=usage, timeline=timeline)
         self._services.keeper.append(self.lease, Event(final=final))
         tracing.record_job(self.lease.job_id, final, self._claimed_at)
         metrics.count("jobs_finished", outcome=error.code if error else "completed")

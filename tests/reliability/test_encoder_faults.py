@@ -15,7 +15,7 @@ from tests.support.redis_server import wait_until
 
 pytestmark = pytest.mark.slow
 
-RIG_SETTINGS = {"max_sequences": 4}
+RIG_SETTINGS = {"max_sequences": 4, "image_wait_seconds": 3600}
 
 
 def question(image, **options):
@@ -41,8 +41,8 @@ def test_with_no_encoder_image_jobs_wait_and_the_others_go_on(rig):
     stream = rig.submit(streaming)
     worker.wait_for_strikes()
     encoder.kill()
-    # More of each priority than a worker holds.
-    requests = [question(png(10 + n), priority=("live", "batch")[n % 2]) for n in range(24)]
+    # More of each priority than a worker holds. The first ones fill its room for batch jobs.
+    requests = [question(png(10 + n), priority="batch" if n < 12 else "live") for n in range(24)]
     waiting = [rig.submit(request) for request in requests]
     worker.lift_fault()
     texts = [{"prompt": "Hello", "max_tokens": 12, "priority": priority} for priority in ("live", "batch")]
@@ -66,10 +66,13 @@ def test_a_job_that_lacks_only_its_final_event_needs_no_encoder(rig):
     rig.encoders[0].kill()
     job = rig.submit(question(png(4)))
     rig.wait_for_claims(job)
+    rig.workers[0].terminate()
+    rig.workers[0].wait()
     last_words = Tokens(token_ids=[5], text="done", finish_reason="stop")
     for number, event in enumerate([{"started": Started(prompt_tokens=9)}, {"tokens": last_words}], 1):
         data = Event(format_version=1, **event).SerializeToString()
         rig.redis.xadd(f"{job_key(job)}:events", {"event": data}, f"{number}-0")
+    rig.workers[0].start()
     assert rig.answers(job) == [([5], "done", "stop")]
 
 
