@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import grpc
 from redis.asyncio import Redis
@@ -88,7 +88,7 @@ class VisionPool:
         for target in self._targets:
             if target not in self._services:
                 channel = open_channel(target, self._settings)
-                self._services[target] = _Service(channel, cast("VisionAsyncStub", VisionStub(channel)))
+                self._services[target] = _Service(channel, VisionStub(channel))
         long_ago = time.monotonic() - AVOID_SECONDS
         return min(
             (self._services[target] for target in self._targets),
