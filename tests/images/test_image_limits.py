@@ -12,8 +12,8 @@ from intarsia.errors import ImageError
 from intarsia.settings import Settings, flag_name
 from intarsia.settings.images import ImageSettings
 from intarsia.v1.common_pb2 import ImageSource
+from intarsia_vision.budget import MemoryBudget
 from intarsia_vision.loading import ImageDecoder
-from intarsia_vision.loading.budget import MemoryBudget
 from intarsia_vision.loading.raster import Raster
 from tests.images.samples import FORMATS, RED, decode_all, quadrants, raw_png, save, solid
 

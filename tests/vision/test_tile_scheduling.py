@@ -8,7 +8,7 @@ import pytest
 from intarsia.errors import Unavailable
 from intarsia.tensors import array_from_tensor
 from intarsia.v1.common_pb2 import PRIORITY_BATCH
-from intarsia_vision.backlog import Backlog
+from intarsia_vision.budget import MemoryBudget
 from intarsia_vision.tile_queue import LIVE_TURNS, SHORT_TURNS, TileQueue
 from tests.support.vision import eventually, many_tiles, one_tile, picture
 
@@ -72,8 +72,8 @@ def test_calls_of_one_size_finish_in_turn_and_not_all_at_the_end():
 
 @pytest.mark.parametrize("seed", range(5))
 async def test_a_backlog_stays_within_its_limit_and_leaks_nothing_when_cancelled(seed):
-    chance, parent = random.Random(seed), Backlog(100)
-    children = [Backlog(50, parent) for _ in range(4)]
+    chance, parent = random.Random(seed), MemoryBudget(100)
+    children = [MemoryBudget(50, parent) for _ in range(4)]
 
     async def use(backlog, size):
         if not backlog.try_reserve(size):

@@ -18,8 +18,8 @@ from intarsia.errors import ImageError, IntarsiaError, Unavailable
 from intarsia.metrics import Metrics
 from intarsia.settings import Settings
 from intarsia.store import EmbeddingStore
-from intarsia_vision.backlog import Backlog
 from intarsia_vision.batcher import Batcher, Caller, Encoded, Flight, Outcome
+from intarsia_vision.budget import MemoryBudget
 from intarsia_vision.encoders.base import Embeddings, Pixels
 from intarsia_vision.files import File, FileReader, PlannedPage
 from intarsia_vision.preprocess import cut_pieces, piece_bytes
@@ -48,13 +48,13 @@ class Ready:
 
 class Resolution:
     def __init__(
-        self, pipeline: Pipeline, backlog: Backlog, is_batch: bool, precision: str, job_id: str = ""
+        self, pipeline: Pipeline, backlog: MemoryBudget, is_batch: bool, precision: str, job_id: str = ""
     ) -> None:
         self._settings, self._reader, self._metrics = pipeline.settings, pipeline.reader, pipeline.metrics
         self._store, self._batcher = pipeline.store, pipeline.batcher
         self._precision, self._job_id = precision, job_id
         self._caller = Caller(is_batch)
-        self._backlog = Backlog(backlog.capacity // 2, backlog)  # one large call leaves room for others
+        self._backlog = MemoryBudget(backlog.capacity // 2, backlog)  # one large call leaves room for others
         self._reserved = 0  # bytes of the backlog that no flight has taken over yet
         self._files: Sequence[File] = ()
         self._stored: set[str] = set()

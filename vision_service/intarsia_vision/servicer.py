@@ -15,7 +15,7 @@ from intarsia.spans import Span, find_spans
 from intarsia.tensors import tensor_from_array
 from intarsia.v1 import vision_pb2 as pb
 from intarsia.v1.common_pb2 import PRIORITY_BATCH, ImageSource, Tensor
-from intarsia_vision.backlog import Backlog
+from intarsia_vision.budget import MemoryBudget
 from intarsia_vision.files import File
 from intarsia_vision.resolution import Pipeline, Ready, Resolution
 from intarsia_vision.tower_thread import TowerThread
@@ -30,7 +30,7 @@ class VisionServicer:
         self._family, self._pipeline, self._tower = family, pipeline, tower
         self._settings = pipeline.settings
         # Live, then batch: apart, so that batch work never fills what a live call needs.
-        self.backlogs = [Backlog(int(self._settings.encoder_backlog_mb * 2**20 / 2)) for _ in range(2)]
+        self.backlogs = [MemoryBudget(int(self._settings.encoder_backlog_mb * 2**20 / 2)) for _ in range(2)]
         self._open_calls = [0, 0]
 
     # Replies are written, not yielded: gRPC leaves a cancelled generator for the garbage collector to close.

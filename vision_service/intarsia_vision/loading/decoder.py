@@ -13,7 +13,7 @@ from PIL import Image
 from intarsia.data_url import file_too_large
 from intarsia.settings import Settings
 from intarsia.v1.common_pb2 import ImageSource
-from intarsia_vision.loading.budget import MemoryBudget
+from intarsia_vision.budget import MemoryBudget
 from intarsia_vision.loading.pdf import PdfProcess, is_pdf, parse_pages, select_pages
 from intarsia_vision.loading.raster import Raster, configure_pillow, image_format, too_many_pixels
 

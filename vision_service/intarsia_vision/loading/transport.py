@@ -18,8 +18,8 @@ from yarl import URL
 from intarsia.data_url import file_too_large
 from intarsia.errors import ImageError
 from intarsia.settings import Settings
+from intarsia_vision.budget import MemoryBudget
 from intarsia_vision.loading.addresses import AddressPolicy, literal_address, refusal
-from intarsia_vision.loading.budget import MemoryBudget
 from intarsia_vision.loading.urls import Target
 
 _CONNECT_SECONDS = 10

@@ -1,13 +1,15 @@
-"""A limit on the bytes of pixels that wait for the tower."""
+"""A limit on the bytes that all requests together hold in one stage."""
 
 import asyncio
 from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 
-class Backlog:
-    """First come, first served. What is reserved here is reserved from `parent` too."""
+class MemoryBudget:
+    """First come, first served, so small images cannot starve a large one. `parent` is charged too."""
 
-    def __init__(self, capacity: int, parent: "Backlog | None" = None) -> None:
+    def __init__(self, capacity: int, parent: "MemoryBudget | None" = None) -> None:
         self.capacity = capacity
         self.used = 0
         self._parent = parent
@@ -41,6 +43,14 @@ class Backlog:
         self._wake()
         if self._parent:
             self._parent.release(size)
+
+    @asynccontextmanager
+    async def hold(self, size: int) -> AsyncIterator[None]:
+        await self.reserve(size)
+        try:
+            yield
+        finally:
+            self.release(size)
 
     def _wake(self) -> None:
         if self._waiting:
