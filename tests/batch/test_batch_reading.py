@@ -135,10 +135,16 @@ def test_two_sheets_with_images_need_a_choice(tmp_path):
     assert [row.image for row in read(path, sheet="june")[1]] == ["b.png"]
 
 
+def test_a_list_under_a_heading_keeps_the_commas_and_spaces_in_its_names(tmp_path):
+    (path := tmp_path / "a.csv").write_text('image\nSmith, John.png\n"a, b.png"\nc ; d.png\n')
+    assert [row.image for row in read(path)[1]] == ["Smith, John.png", "a, b.png", "c ; d.png"]
+
+
 @pytest.mark.parametrize(
     ("name", "data", "cause"),
     [
         ("a.csv", b'sku;photo\n1;"a;b;c.png"\n', "no column 'image'.*'sku', 'photo'.*--image-column"),
+        ("a.csv", b"file,type\na.png,image\nb.png,image\nc.pdf,scan\n", "no column 'image'.*'file', 'type'"),
         ("a.csv", b"image,Image\na.png,b.png\n", "2 columns are named 'image'"),
         ("a.csv", b'image,prompt\na.png,"open\nb.png,x\n', "line 2: a quote"),
         ("a.csv", b'image,prompt\na.png,"open\nb.png,"x"\n', "line 2: a quote"),

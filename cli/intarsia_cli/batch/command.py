@@ -53,6 +53,9 @@ def _check_pages(_context: click.Context, _option: click.Parameter, pages: str |
     type=click.Choice(["auto", "low", "high", "original"]),
     help="low is one tile, high the model's reference processing; auto never enlarges an image.",
 )
+@click.option(
+    "--max-pixels", type=click.IntRange(1, 2**32 - 1), help="Shrink larger images, and so their tokens."
+)
 @click.option("--max-tokens", type=click.IntRange(1, 2**31), help="The longest answer. Default: 1024.")
 @click.option("--temperature", type=float, help="Default: 0, which is greedy.")
 @click.option(

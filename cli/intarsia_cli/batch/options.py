@@ -20,6 +20,7 @@ class Options:
     prompts: tuple[str, ...] = ()
     schema: str | None = None  # JSON
     detail: str = "auto"
+    max_pixels: int = 0
     max_tokens: int = 1024
     temperature: float = 0
     seed: int | None = None

@@ -102,7 +102,7 @@ class TableQuestions:
         builder = JobBuilder(self._settings, self._settings.model)
         image = read_file(place, self._settings) if isinstance(place, Path) else place
         pages = str(row.page) if row.page else options.pages
-        source = builder.image(image, options.detail, pages=pages, dpi=options.dpi)
+        source = builder.image(image, options.detail, options.max_pixels, pages, options.dpi)
         # The image comes first, so that the questions share its part of the KV cache.
         chats = (
             [Message(role="user", parts=[Part(image=source), Part(text=_encodable(prompt))])]

@@ -27,6 +27,7 @@ def answer_settings(options: Options, settings: Settings) -> dict[str, Any]:
         "--prompt-column": options.prompt_column,
         "--schema": options.schema,
         "--detail": options.detail,
+        "--max-pixels": options.max_pixels,
         "--max-tokens": options.max_tokens,
         "--temperature": options.temperature,
         "--seed": options.seed,

@@ -30,7 +30,8 @@ from intarsia_cli.signals import run_until_signal
 ROWS_FAILED_STATUS = 3
 ROWS_PER_WORKER = 128
 FAILURES_SHOWN = 5
-_QUESTION_OPTIONS = ("prompts", "schema", "detail", "max_tokens", "temperature", "seed", "pages", "dpi")
+_IMAGE_OPTIONS = ("detail", "max_pixels", "pages", "dpi", "per_page")
+_QUESTION_OPTIONS = ("prompts", "schema", "max_tokens", "temperature", "seed")
 
 
 def run_batch(options: Options, settings: Settings) -> int:
@@ -168,7 +169,7 @@ async def _fleet_model(settings: Settings) -> str:
 def _questions(source: Source, options: Options, settings: Settings) -> Questions:
     if not source.is_openai:
         return TableQuestions(source, options, settings)
-    for name in (*_QUESTION_OPTIONS, "per_page"):
+    for name in (*_QUESTION_OPTIONS, *_IMAGE_OPTIONS):
         if getattr(options, name) != getattr(Options, name):
             flag = "prompt" if name == "prompts" else name.replace("_", "-")
             raise InvalidRequest(

@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from intarsia.errors import InvalidRequest
-from intarsia_cli.batch.rows import Row, cell_text, plain_name
+from intarsia_cli.batch.rows import FILE_SUFFIXES, Row, cell_text, is_url, plain_name, suffix_of
 from intarsia_cli.batch.text_files import MAX_LINE_LENGTH, read_lines
 
 HEADER_ROWS = 50  # how far down the header may be
 DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"  # for a list under a heading, whose commas separate nothing
 
 Record = tuple[int, list[Any]]  # a line's number and its cells
 
@@ -23,7 +24,7 @@ Record = tuple[int, list[Any]]  # a line's number and its cells
 def find_delimiter(path: Path, encoding: str, image_column: str) -> str | None:
     """The one that gives the widest header; None if there is no header."""
     widths = {}
-    for delimiter in DELIMITERS:
+    for delimiter in _NO_DELIMITER + DELIMITERS:
         start: list[Record] = []
         with suppress(InvalidRequest):  # quotes make sense only with the right delimiter
             for record in islice(_csv_records(path, encoding, delimiter), HEADER_ROWS):
@@ -142,10 +143,15 @@ def _find_header(records: Sequence[Record], image_column: str) -> int | None:
         index
         for index, (_, cells) in enumerate(records)
         if any(isinstance(cell, str) and len(cell) < 256 and plain_name(cell) == wanted for cell in cells)
+        and not (index and _names_a_file(cells))  # data, in which another cell happens to say "image"
     ]
     # A title may be the column's name alone.
     wide = (index for index in found if sum(cell != "" for cell in records[index][1]) > 1)
     return next(wide, found[0] if found else None)
+
+
+def _names_a_file(cells: list[Any]) -> bool:
+    return any(is_url(text) or suffix_of(text) in FILE_SUFFIXES for text in map(cell_text, cells))
 
 
 def _rows(records: Iterator[Record], path: Path, image_column: str, delimiter: str) -> Iterator[Row]:
@@ -161,8 +167,6 @@ def _rows(records: Iterator[Record], path: Path, image_column: str, delimiter: s
     for number, cells in chain(start[index + 1 :], records):
         if cells == header:  # files that were joined
             continue
-        if delimiter and len(header) == 1:  # a list under a heading, whose commas separate nothing
-            cells = [delimiter.join(cells)]
         names += [f"column_{n}" for n in range(len(names) + 1, len(cells) + 1)]
         padded = cells + [""] * (len(header) - len(cells))
         row = Row(
