@@ -60,6 +60,13 @@ def test_a_quantised_checkpoint_is_refused_by_name(folder, method):
         open_model(folder)
 
 
+def test_llava_in_its_authors_layout_is_refused_on_its_config_alone(tmp_path):
+    config = {"model_type": "llava", "mm_vision_tower": "openai/clip-vit-large-patch14-336"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ConfigError, match="such as llava-hf/"):
+        open_model(tmp_path)
+
+
 def test_a_lora_adapter_is_refused_by_name(tmp_path, folder):
     (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
     edit_weights(folder, lambda weights: weights.update({"model.q_proj.lora_A.weight": torch.ones(1)}))

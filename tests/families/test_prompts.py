@@ -184,6 +184,21 @@ def test_a_template_that_writes_bos_gets_no_second_one(tmp_path):
     assert render(family, [turn("a")])[0] == expected["input_ids"]
 
 
+def test_tokens_listed_only_in_the_tokenizers_config_have_their_ids(tmp_path):
+    folder = shutil.copytree(tiny_checkpoint("qwen3_vl"), tmp_path / "model")
+    size = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab_size()
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    config["added_tokens_decoder"] = {
+        size + 1: {"content": "<|late|>", "special": True},
+        size: {"content": "<think>", "special": False},
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    (folder / "chat_template.jinja").write_text("<think><|late|>")
+    family = open_model(folder)
+    assert render(family, [turn("a")])[0] == [size, size + 1]
+    assert list(map(load_tokenizer(family).token_bytes, (size, size + 1))) == [b"<think>", b""]
+
+
 def test_an_older_sentencepiece_file_gives_its_own_ids(tmp_path):
     folder = shutil.copytree(tiny_checkpoint("llava"), tmp_path / "model")
     older = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))

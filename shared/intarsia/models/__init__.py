@@ -50,6 +50,11 @@ def _family_class(model: str, config: Mapping[str, Any]) -> type[Family]:
             f"{', with no vision tower' if text_only_qwen else ''}), which is not supported; "
             f"the supported model types are {', '.join(FAMILIES)}"
         )
+    if "mm_vision_tower" in config and "vision_config" not in config:
+        raise ConfigError(
+            f"{model} is in the layout of LLaVA's own code, which leaves the vision tower out; "
+            "use a conversion for Transformers, such as llava-hf/llava-1.5-7b-hf"
+        )
     for section in (config, config.get("text_config") or {}):
         if quantization := section.get("quantization_config") or section.get("quantization"):
             method = str(quantization.get("quant_method", "an unnamed method")).upper()

@@ -3,7 +3,7 @@
 from functools import lru_cache
 from pathlib import Path
 
-from tokenizers import Tokenizer, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, pre_tokenizers
 
 from intarsia.checkpoint import Checkpoint
 from intarsia.errors import ConfigError
@@ -17,9 +17,14 @@ def open_tokenizer(folder: Path) -> Tokenizer:
     # Fine-tuning scripts often save their own limits with the tokenizer.
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    # Transformers splits SmolVLM's words as GPT-2 does, whatever tokenizer.json says. SmolVLM2 is spared.
     checkpoint = Checkpoint(folder)
     config = checkpoint.read_json("tokenizer_config.json")
+    # Transformers also takes added tokens from this file, so tokenizer.json may lack the later ones.
+    listed = config.get("added_tokens_decoder") or {}
+    for token_id in sorted(listed, key=int):
+        if tokenizer.id_to_token(int(token_id)) is None:
+            tokenizer.add_tokens([AddedToken(**listed[token_id])])
+    # Transformers splits SmolVLM's words as GPT-2 does, whatever tokenizer.json says. SmolVLM2 is spared.
     is_gpt2 = str(config.get("tokenizer_class")).startswith("GPT2Tokenizer")
     if is_gpt2 and checkpoint.config.get("model_type") == "idefics3":
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(bool(config.get("add_prefix_space")))
