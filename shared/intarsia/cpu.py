@@ -40,6 +40,10 @@ def cpu_name() -> str:
     return _cpuinfo("model name") or platform.processor() or platform.machine()
 
 
+def cpu_vendor() -> str:
+    return _cpuinfo("vendor_id")
+
+
 def read_system_file(path: Path) -> str:
     """A file under /proc or /sys; empty where there is none."""
     try:

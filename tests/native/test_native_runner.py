@@ -62,7 +62,8 @@ def test_a_long_prompt_matches_fp32():
 def test_every_instruction_set_of_this_cpu_matches_fp32_and_its_own_kind_exactly():
     family, best = RandomDecoder(), best_target()
     prompt = random_prompt(family.decoder, 47, 3, range(3))
-    targets = [*host_targets(), replace(best, dot="portable", tile_rows=2)]
+    in_order = replace(best, reads_in_order=True)
+    targets = [*host_targets(), in_order, replace(best, dot="portable", tile_rows=2)]
     if best.name == "avx512-vnni":  # AVX-VNNI's code, in an encoding that this CPU has
         targets.append(replace(best, register_bits=256, tile_vectors=1))
     first_of_kind = {}

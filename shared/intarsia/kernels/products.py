@@ -18,8 +18,8 @@ from intarsia.kernels.vectors import (
 
 TASK_ROWS = 96  # their sums stay in the first-level cache
 _GROUP_BYTES = GROUP * GROUP
-# The next four groups are prefetched side by side, since memory serves several pages faster than one.
-_STREAMS = 4
+_LINE_BYTES = 64
+_PREFETCHES = 4  # lines asked for in each turn of the inner loop, which reads as many
 
 
 class Finish(IntEnum):
@@ -81,11 +81,10 @@ def _multiply_block(
         sums[start] = zeros(code)
     # The tiles share the prefetching evenly, so that reading overlaps all of the arithmetic.
     tiles = (count + height - 1) // height * (GROUP // width)
-    stride = (tiles + 63) // tiles
+    stride = (tiles + _LINE_BYTES - 1) // tiles * (_PREFETCHES if code.target.reads_in_order else 1)
     for group in code.range(0, groups):
         weights = block + group * _GROUP_BYTES
-        turn = group % _STREAMS
-        ahead = Variable((code.value(_STREAMS) - turn) * _GROUP_BYTES + turn * (_GROUP_BYTES // _STREAMS))
+        ahead = Variable(_first_prefetch(code, group))
         for row in code.range(0, count, height):
             records = inputs + (group * rows + row) * RECORD_BYTES
             for tile_rows in code.specialise((count - row).at_most(height), height):
@@ -96,6 +95,14 @@ def _multiply_block(
     for row in code.range(0, count * GROUP, GROUP):
         for at in GROUP_VECTORS:
             sums[row + at] = sums.vector(row + at).math("fma", scales.vector(at), scales.vector(GROUP + at))
+
+
+def _first_prefetch(code: Code, group: Value) -> Value:
+    """Bytes ahead of a group: two groups on, or else its share of the next four, read side by side."""
+    if code.target.reads_in_order:
+        return code.value(2 * _GROUP_BYTES)
+    turn = group % _PREFETCHES
+    return (code.value(_PREFETCHES) - turn) * _GROUP_BYTES + turn * (_GROUP_BYTES // _PREFETCHES)
 
 
 def _multiply_tile(
@@ -111,10 +118,11 @@ def _multiply_tile(
     columns = range(0, code.target.tile_vectors * LANES, LANES)
     rows = [records + row * RECORD_BYTES for row in range(height)]
     tile = [[Variable(dot_start((record + GROUP).cast(Ints) + 1)) for _ in columns] for record in rows]
+    gap = _LINE_BYTES if code.target.reads_in_order else _GROUP_BYTES
     for depth in code.range(0, GROUP, 4):
         vectors = [weights.vector(depth * GROUP + (column + at) * 4, 4 * LANES) for at in columns]
-        for stream in range(_STREAMS):
-            (weights + ahead.value + stream * _GROUP_BYTES).prefetch()
+        for line in range(_PREFETCHES):
+            (weights + ahead.value + line * gap).prefetch()
         ahead.value += stride
         for record, row_sums in zip(rows, tile, strict=True):
             quad = broadcast_quad(record + depth)

@@ -1,10 +1,11 @@
 """The instruction sets that the kernels are compiled for."""
 
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from llvmlite import binding
 
+from intarsia.cpu import cpu_vendor
 from intarsia.errors import ConfigError
 
 
@@ -19,6 +20,8 @@ class Target:
     # A product keeps `tile_rows` by `tile_vectors` sums in registers.
     tile_rows: int
     tile_vectors: int
+    # AMD's cores read memory fastest a page at a time, and Intel's several pages side by side.
+    reads_in_order: bool = False
 
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi2")
@@ -50,4 +53,4 @@ def host_targets() -> list[Target]:
 def best_target() -> Target:
     if not (targets := host_targets()):
         raise ConfigError("the native kernels need an x86-64 CPU with AVX2, or a 64-bit Arm CPU")
-    return targets[0]
+    return replace(targets[0], reads_in_order=cpu_vendor() == "AuthenticAMD")
