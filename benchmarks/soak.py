@@ -1,6 +1,6 @@
 """Distinct images through a whole stack on the tiny model: memory must level off and KV blocks come back.
 
-python -m benchmarks.soak [--images 5000]
+python -m benchmarks.soak [--images 5000] [--backend NAME]
 
 Results expire after seconds and the caches are small, so that each is full early in the run.
 """
@@ -14,12 +14,19 @@ import sys
 import psutil
 from PIL import Image
 
+from benchmarks.default_stack import default_stack
 from intarsia import AsyncClient
 from tests.support.image_origin import image_origin, png
 from tests.support.redis_server import wait_until
-from tests.support.stack import Stack
+from tests.support.tiny_models import tiny_checkpoint
 
-SETTINGS = {"result_ttl_seconds": 5, "url_cache_entries": 200, "kv_cache_mb": 8, "threads": 1}
+SETTINGS = {
+    "result_ttl_seconds": 5,
+    "url_cache_entries": 200,
+    "kv_cache_mb": 8,
+    "threads": 1,
+    "allow_host": ("127.0.0.1",),
+}
 CACHE_MB = 16
 CLIENTS = 16
 SAMPLES = 100
@@ -71,9 +78,12 @@ def free_blocks(stack) -> int:
     return int(stack.metric("intarsia_kv_blocks_free"))
 
 
-def soak(num_images: int) -> list[str]:
+def soak(num_images: int, backend: str) -> list[str]:
     """Prints the run's figures, and returns what went wrong."""
-    with image_origin(lambda name: image_of(int(name))) as origin, Stack(gateways=1, **SETTINGS) as stack:
+    with (
+        image_origin(lambda name: image_of(int(name))) as origin,
+        default_stack(tiny_checkpoint(), gateways=1, backend=backend, encoder=backend, **SETTINGS) as stack,
+    ):
         stack.cache.client().config_set("maxmemory", CACHE_MB * 2**20)
         idle, redis = free_blocks(stack), stack.queue.client()
         samples = asyncio.run(send_images(stack, origin, num_images))
@@ -97,10 +107,11 @@ def soak(num_images: int) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, default=5000)
+    parser.add_argument("--backend", default="auto", help="of the worker and the encoder")
     arguments = parser.parse_args()
     if arguments.images < SAMPLES:
         parser.error(f"--images must be at least {SAMPLES}")
-    if problems := soak(arguments.images):
+    if problems := soak(arguments.images, arguments.backend):
         sys.exit("\n".join(problems))
 
 

@@ -1,18 +1,25 @@
 """Importing OpenVINO, and asking it about its devices."""
 
+import os
 import sys
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+from intarsia.cpu import allowed_cores
 from intarsia.errors import ConfigError
 from intarsia.settings import Settings
+
+# The CPU plug-in and oneDNN each keep a kernel for every shape that they meet. At their default limits
+# a process keeps growing until it has seen every size of step.
+_CACHED_KERNELS = "128"
 
 
 def import_openvino() -> Any:
     """The `openvino` module. With their telemetry package barred, it and NNCF use silent stand-ins."""
     barred: dict[str, ModuleType | None] = sys.modules  # type: ignore[assignment]
     barred["openvino_telemetry"] = None
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", _CACHED_KERNELS)
     import_module("openvino._offline_transformations")
     return import_module("openvino")
 
@@ -29,6 +36,15 @@ def check_openvino_device(core: Any, settings: Settings) -> str:
                 "install Intel's OpenCL driver, or use CPU"
             )
     return device
+
+
+def openvino_cpu_options(settings: Settings) -> dict[str, Any]:
+    return {
+        "INFERENCE_NUM_THREADS": settings.threads or allowed_cores(),
+        "ENABLE_CPU_PINNING": False,  # pinned threads would fight another role's for the same cores
+        "ENABLE_HYPER_THREADING": True,  # or it would use half of a virtual machine's cores
+        "CPU_RUNTIME_CACHE_CAPACITY": _CACHED_KERNELS,
+    }
 
 
 def openvino_spare_bytes(core: Any, settings: Settings) -> int:

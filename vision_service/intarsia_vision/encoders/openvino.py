@@ -1,10 +1,10 @@
 """The tower as OpenVINO IR, on a CPU or an Intel GPU. Once it is exported, nothing here needs torch."""
 
 from intarsia import optimum_ir
-from intarsia.cpu import allowed_cores, cpu_flags
+from intarsia.cpu import cpu_flags
 from intarsia.devices import DeviceProfile
 from intarsia.models.base import Family
-from intarsia.openvino_runtime import check_openvino_device, import_openvino
+from intarsia.openvino_runtime import check_openvino_device, import_openvino, openvino_cpu_options
 from intarsia.settings import Settings
 from intarsia_vision.encoders.base import Embeddings, Encoder, Inputs, batch_size
 from intarsia_vision.encoders.checks import load_artifact
@@ -64,10 +64,6 @@ class OpenVINOEncoder(Encoder):
         if self.precision == "fp32":
             options |= {"INFERENCE_PRECISION_HINT": "f32", "EXECUTION_MODE_HINT": "ACCURACY"}
         if self.on_cpu:
-            options |= {
-                "INFERENCE_NUM_THREADS": settings.threads or allowed_cores(),
-                "ENABLE_CPU_PINNING": False,
-                "ENABLE_HYPER_THREADING": True,  # or it would use half of a virtual machine's cores
-                "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,  # int8 activations cost a tower its accuracy
-            }
+            options |= openvino_cpu_options(settings)
+            options["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = 0  # int8 activations cost a tower its accuracy
         return options

@@ -5,9 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from intarsia.cpu import allowed_cores
 from intarsia.models.base import Family
-from intarsia.openvino_runtime import check_openvino_device, import_openvino, openvino_spare_bytes
+from intarsia.openvino_runtime import (
+    check_openvino_device,
+    import_openvino,
+    openvino_cpu_options,
+    openvino_spare_bytes,
+)
 from intarsia.optimum_ir import holds_optimum_ir
 from intarsia.settings import Settings
 from intarsia.tensors import FloatArray
@@ -99,9 +103,5 @@ def _options(settings: Settings, weights: str) -> dict[str, Any]:
     if is_exact:  # or it would compute in 16 bits wherever the hardware can
         options["INFERENCE_PRECISION_HINT"] = "f32"
     if settings.openvino_device == "CPU":
-        options |= {
-            "INFERENCE_NUM_THREADS": settings.threads or allowed_cores(),
-            "ENABLE_CPU_PINNING": False,  # pinned threads would fight the encoder's for the same cores
-            "ENABLE_HYPER_THREADING": True,  # or it would use half of a virtual machine's cores
-        }
+        options |= openvino_cpu_options(settings)
     return options
