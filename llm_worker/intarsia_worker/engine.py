@@ -16,12 +16,16 @@ from intarsia_worker.splice import build_batch
 
 MIN_PREFILL_TOKENS = 32  # below this a step is mostly the reading of weights
 MAX_DRAFTING_SEQUENCES = 8  # with more, a step is bound by compute and a wrong draft is pure cost
+# A CPU's pool takes memory as it is written, and without a limit finished jobs would come to hold all of it.
+CPU_PREFIX_CACHE_TOKENS = 16384
 
 
 class Engine:
     def __init__(self, runner: Runner, decoder: DecoderSpec, settings: Settings, metrics: Metrics) -> None:
         self.runner = runner
-        self.pool = BlockPool(runner.num_blocks)
+        grows_on_demand = runner.device == "cpu" and settings.kv_cache_mb is None
+        max_evictable = CPU_PREFIX_CACHE_TOKENS // runner.block_size if grows_on_demand else None
+        self.pool = BlockPool(runner.num_blocks, max_evictable)
         self.scheduler = Scheduler(
             self.pool, runner.block_size, settings.max_sequences, settings.max_step_tokens
         )

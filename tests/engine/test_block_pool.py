@@ -8,7 +8,7 @@ from intarsia_worker.block_pool import BlockPool
 
 @pytest.mark.parametrize("seed", range(20))
 def test_no_block_is_leaked_given_twice_or_served_under_a_stale_key(seed):
-    rng, pool = random.Random(seed), BlockPool(8)
+    rng, pool = random.Random(seed), BlockPool(8, [None, 3][seed % 2])
     held, contents = Counter(), {}
     for _ in range(500):
         key, action = bytes([rng.randrange(12)]), rng.randrange(3)
@@ -38,3 +38,14 @@ def test_empty_blocks_are_used_before_cached_ones_and_the_oldest_is_evicted_firs
     pool.release([old, new])
     pool.allocate(2)
     assert (pool.take_cached(b"old"), pool.take_cached(b"new")) == (None, new)
+
+
+def test_a_limit_on_cached_blocks_keeps_the_newest_and_leaves_the_rest_of_the_pool_untouched():
+    pool, touched = BlockPool(100, max_evictable=3), set()
+    for number in range(50):
+        (block,) = pool.allocate(1)
+        touched.add(block)
+        pool.cache(block, bytes([number]))
+        pool.release([block])
+    assert len(touched) == 4
+    assert [number for number in range(50) if pool.take_cached(bytes([number])) is not None] == [47, 48, 49]
