@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+WATCH_SECONDS = 0.5  # each look wakes an idle machine
 FIRST_RESTART_DELAY = 0.25
 MAX_RESTART_DELAY = 30.0
 # A child that ran this long was healthy, so its next restart is immediate.
@@ -180,7 +181,7 @@ async def _keep_alive(child: Child) -> None:
     while True:
         started = time.monotonic()
         while child.running:
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(WATCH_SECONDS)
         if time.monotonic() - started > HEALTHY_SECONDS:
             delay = 0.0
         log.warning("restarting %s in %g s: %s", child.name, delay, child.cause_of_death())
