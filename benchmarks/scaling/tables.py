@@ -67,13 +67,13 @@ def fleet_table(job, inline_job, event, upkeep):
     columns = [needs(gpus) for gpus in GPUS]
     rows = [[name, *(_number(column[name]) for column in columns)] for name in columns[0]]
     limits = {
-        name.split("**")[1].lower(): next(gpus for gpus in range(1, 10**6) if needs(gpus)[name] > 1)
+        name.split("**")[1]: next(gpus for gpus in range(1, 10**6) if needs(gpus)[name] > 1)
         for name in columns[0]
         if name.startswith("**")
     }
-    order = ", ".join(f"{name} at {_number(limits[name])}" for name in sorted(limits, key=limits.get))
+    order = "; ".join(f"{name}, {_number(limits[name])}" for name in sorted(limits, key=limits.get))
     heading = ["Projected", *(f"{gpus:,} GPUs" for gpus in GPUS)]
-    return f"{_table(heading, rows)}\n\nOne is no longer enough, in GPUs: {order}."
+    return f"{_table(heading, rows)}\n\nGPUs at which one is no longer enough: {order}."
 
 
 def _each(seconds):

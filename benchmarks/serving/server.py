@@ -1,6 +1,7 @@
 """One server under test: its life cycle, and the requests sent to it."""
 
 import asyncio
+import re
 import subprocess
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -15,6 +16,7 @@ from benchmarks.serving.process import ProcessTree, free_ports
 
 # A first launch may download, export or compile a model.
 READY_TIMEOUT_S = 1200.0
+_NO_MODELS = re.compile(rb'"data":\s*\[\s*\]')  # a front end may be up before its model
 
 
 class Server:
@@ -98,7 +100,7 @@ class Server:
                 raise BenchmarkError(f"exited with status {self.tree.exit_code}; see {self._log_path.name}")
             with suppress(aiohttp.ClientError, TimeoutError):
                 async with self._session.get(self._url + self.spec.ready_path) as response:
-                    if response.status == 200:
+                    if response.status == 200 and not _NO_MODELS.search(await response.read()):
                         return
             await asyncio.sleep(0.05)
         raise BenchmarkError(f"GET {self.spec.ready_path} did not answer 200 within {patience_s:.0f} s")

@@ -31,7 +31,7 @@ CATALOGUE_CONCURRENCY = 8
 CATALOGUE_TOKENS = 16
 ACCURACY_TOKENS = 20
 IDLE_SETTLE_S = 2.0
-IDLE_WINDOW_S = 5.0
+IDLE_WINDOW_S = 15.0  # each process counts its CPU time in ticks of 10 ms
 
 
 @dataclass
