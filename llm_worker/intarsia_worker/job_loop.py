@@ -60,7 +60,11 @@ class JobLoop:
             return
         async with self._claim_in_flight:
             leases, until_lapse = await self._consumer.claim(
-                priorities, lapsed=self._services.keeper.is_settled, suspect=not suspects
+                priorities,
+                lapsed=self._services.keeper.is_settled,
+                suspect=not suspects,
+                # A job that was in a crash may be its cause, even though its progress excused it.
+                last_try=not any(run.lease.crashes for run in self.runs),
             )
             for lease in leases:
                 self._begin(lease)

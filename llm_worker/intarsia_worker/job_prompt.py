@@ -75,6 +75,8 @@ class PromptLoader:
         services, timeline, began = self._services, self._timeline, time.monotonic()
         feed = ImageFeed(services.vision, services.store, request, services.family.decoder.embedding_width)
         self.awaits_images, in_tower = True, 0
+        # Where the cache keeps nothing, every claim would excuse itself with the same first tile.
+        is_excusable = self._lease.lost_encoders <= 1
         try:
             async with aclosing(feed.replies(self._may_retry)) as replies:
                 async for reply in replies:
@@ -92,7 +94,7 @@ class PromptLoader:
                         prompt.fill(prompt.slots[reply.index], reply.embedding)
                         timeline.cached_pieces += reply.was_cached
                         services.engine.wake()
-                        if not reply.was_cached:
+                        if is_excusable and not reply.was_cached:
                             self._lease.lost_encoders = 0
         finally:
             self.awaits_images = False

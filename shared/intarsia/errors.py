@@ -47,7 +47,7 @@ class NotFound(IntarsiaError):
 
 
 class Conflict(IntarsiaError):
-    """An idempotency key was already used for another request."""
+    """An idempotency key was already used for another request, or a log was replaced while it was read."""
 
     code = "conflict"
 

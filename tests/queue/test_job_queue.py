@@ -162,6 +162,41 @@ async def test_a_suspect_goes_only_to_a_worker_that_asks_for_one(rig):
     assert [lease.tries for lease in await rig.claim()] == [1]
 
 
+async def test_a_last_try_goes_only_to_a_worker_that_asks_for_one(rig):
+    await rig.submit()
+    for _ in range(rig.settings.max_tries - 1):
+        assert len(await rig.claim(last_try=False)) == 1
+        await rig.let_leases_lapse()
+    assert await rig.claim(last_try=False) == []
+    assert [(lease.tries, lease.crashes) for lease in await rig.claim()] == [(2, 2)]
+
+
+@pytest.mark.parametrize("new_texts", [["a", "b", "c"], ["ab", "c", "d"], []])
+@pytest.mark.parametrize("sees_the_gap", [True, False])
+async def test_a_follower_is_told_if_another_run_replaces_events_that_it_has_read(
+    rig, new_texts, sees_the_gap
+):
+    job_id = await rig.submit()
+    await rig.write(*await rig.claim(), "a", "b")
+    follower = rig.queue.follow(job_id)
+    assert [(await anext(follower))[1].tokens.text for _ in range(2)] == ["a", "b"]
+
+    async def read_on():
+        return [event.tokens.text async for _, event in follower]
+
+    await rig.redis.delete(f"{job_key(job_id)}:events")  # what a failover does, with the next two lines
+    await rig.let_leases_lapse()
+    rig.queue._notifier.reconnect()
+    reading = asyncio.create_task(read_on()) if sees_the_gap else read_on()
+    await asyncio.sleep(0.2)
+    await rig.write(*await rig.claim(), *new_texts, final=True)
+    if new_texts[:2] == ["a", "b"]:
+        assert await reading == ["c", ""]
+    else:
+        with pytest.raises(Conflict, match="read it again from its start"):
+            await reading
+
+
 async def test_live_jobs_go_first_and_a_group_goes_to_one_worker(rig):
     group = await rig.queue.submit_group([rig.submission(priority=PRIORITY_BATCH) for _ in range(3)])
     single, live = await rig.submit(priority=PRIORITY_BATCH), await rig.submit()

@@ -5,9 +5,10 @@ positions, and, if they are named, the `seed` and a token `sampled` by this proc
 
     freeze  that sequence never advances again, and the others go on
     stall   the step lasts until the fault is lifted
+    spin    the same, competing for a core and for the interpreter's lock
     crash   the process dies
 
-An encoder stalls after `passes` tower passes, or crashes on a file that ends with `suffix`.
+An encoder stalls or crashes after `passes` tower passes, or crashes on a file that ends with `suffix`.
 """
 
 import json
@@ -33,6 +34,8 @@ def strike(fault):
         os.kill(os.getpid(), signal.SIGKILL)
     while fault["action"] == "stall" and current_fault() == fault:
         time.sleep(0.01)
+    while fault["action"] == "spin" and current_fault() == fault:
+        sum(range(100_000))
 
 
 def is_struck(generation, fault):

@@ -102,7 +102,7 @@ def test_a_long_step_keeps_its_lease_and_a_hung_one_loses_it(rig):
     hung, request = rig.add("worker", engine_timeout_seconds=4 * LEASE_SECONDS), question(5)
     spare = rig.add("worker")
     spare.pause()
-    hung.set_fault(action="stall", computed=40)
+    hung.set_fault(action="spin", computed=40)
     job = rig.submit(request)
     hung.wait_for_strikes()
     spare.resume()
@@ -147,6 +147,24 @@ def test_a_job_that_crashes_workers_after_each_token_is_given_up_too(rig):
     poison, crashes = run_beside_poison(rig, skip_the_excused_crashes, sampled=True)
     assert crashes == rig.settings.max_tries - 1
     assert 0 < rig.logged(poison).usage.completion_tokens < POISON["max_tokens"]
+
+
+def test_a_last_try_is_not_spent_beside_a_job_whose_crashes_were_excused(rig):
+    (worker,), request = rig.workers, question(8)
+    worker.set_fault(action="freeze")
+    # Lapsed batch jobs are claimed first, so the poison is running when the other is due.
+    poison, innocent = rig.submit(POISON | {"priority": "batch"}), rig.submit(request)
+    worker.wait_for_strikes(2)
+    worker.kill()
+    rig.redis.hset(job_key(innocent), mapping={"crashes": 7, "tries": rig.settings.max_tries - 2})
+    time.sleep(LEASE_SECONDS)
+    worker.set_fault(action="freeze", seed=POISON_SEED, sampled=True)
+    worker.start()
+    worker.wait_for_strikes()
+    rig.undisturbed({"prompt": "New jobs are still claimed", "max_tokens": 2})
+    assert rig.finisher(poison) == worker.pid != rig.finisher(innocent)
+    rig.jobs.cancel(poison)
+    assert rig.answers(innocent) == rig.undisturbed(request)
 
 
 def test_damaged_jobs_and_entries_fail_by_name_and_cost_no_worker(rig):

@@ -23,6 +23,7 @@ class Lease:
     payload: bytes
     age_seconds: float
     tries: int  # workers that died on it in a row, with no progress to excuse it
+    crashes: int  # workers that died on it in all
     is_excusable: bool  # progress would excuse one more
     lost_encoders: int  # that died in a row while they had its images
     events: list[bytes]
@@ -58,18 +59,20 @@ class JobConsumer:
         self._claim, self._write, self._release = (script(redis, n) for n in ("claim", "write", "release"))
 
     async def claim(
-        self, priorities: Sequence[str], *, lapsed: bool = True, suspect: bool = True
+        self, priorities: Sequence[str], *, lapsed: bool = True, suspect: bool = True, last_try: bool = True
     ) -> tuple[list[Lease], float]:
         """A few jobs, and the seconds until a lease may lapse.
 
-        `lapsed` admits jobs that had an owner before; `suspect`, those whose owner died with no progress.
+        `lapsed` admits jobs that had an owner before; `suspect`, those whose owner died with no progress;
+        `last_try`, the suspects that one more crash would end.
         """
         token, settings = secrets.token_hex(16), self._settings
         arguments: list[Any] = [token, self._worker_id, settings.lease_seconds, settings.max_tries]
-        wait, *jobs = await self._claim([self._shard], [*arguments, int(lapsed), int(suspect), *priorities])
+        arguments += [int(lapsed), int(suspect), int(last_try), *priorities]
+        wait, *jobs = await self._claim([self._shard], arguments)
         leases = [
-            Lease(job_id.decode(errors="replace"), token, job, float(age), tries, bool(excuses), losses, log)
-            for job_id, job, age, tries, excuses, losses, log in jobs
+            Lease(name.decode(errors="replace"), token, job, float(age), tries, crashes, bool(excuses), *rest)
+            for name, job, age, tries, crashes, excuses, *rest in jobs
         ]
         return leases, float(wait)
 

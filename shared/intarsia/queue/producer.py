@@ -23,6 +23,9 @@ from intarsia.v1.jobs_pb2 import Event, Job
 EVENTS_PER_READ = 1024
 FIRST_CONTACT_SECONDS = 5  # how long a follower waits for a Redis that never answered
 OUTAGE_SECONDS = 120  # and for one that did
+_REWRITTEN = (
+    "the queue lost the end of this job's log, and another run replaced it; read it again from its start"
+)
 REPLICA_WAIT_MS = 3000
 
 
@@ -103,27 +106,36 @@ class JobQueue:
 
     async def follow(self, job_id: str, after: int = 0) -> AsyncGenerator[tuple[int, Event]]:
         """Each event past number `after` with its number, once and in order, up to the final one."""
+        # A failover can cut the log short. Until the last tokens sent are seen there again, it may be another's.
+        last_tokens: bytes | None = None
+        is_cut_short = False
         with self._notifier.inbox(f"{job_key(job_id)}:events") as inbox:
             while True:
                 inbox.changed.clear()
                 if inbox.missed:
                     was_silent, inbox.missed, inbox.was_silent = inbox.was_silent, False, False
-                    status, part = await self._read_part_patiently(job_id, after)
+                    status, part = await self._read_part_patiently(job_id, after - bool(last_tokens))
+                    inbox.missed |= len(part) == EVENTS_PER_READ
+                    if last_tokens:
+                        is_cut_short = not part and status.state != "finished"
+                        if not is_cut_short and part[:1] != [last_tokens]:
+                            raise Conflict(_REWRITTEN)
+                        part = part[1:]
                     if status.state == "finished" and not part:
                         return
                     if part and was_silent and not inbox.events:
                         self._notifier.reconnect()
-                    inbox.missed |= len(part) == EVENTS_PER_READ
                 elif inbox.events:
                     number, data = inbox.events.popleft()
-                    inbox.missed = number > after + 1
-                    part = [data] if number == after + 1 else []
+                    inbox.missed = number > after + 1 or is_cut_short
+                    part = [data] if number == after + 1 and not is_cut_short else []
                 else:
                     part = []
                     await inbox.changed.wait()
                 for data in part:
                     after += 1
                     event = parse_stored(Event, data)
+                    last_tokens = data if event.HasField("tokens") else None
                     yield after, event
                     if event.HasField("final"):
                         return

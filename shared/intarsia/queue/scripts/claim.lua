@@ -1,11 +1,11 @@
 #!lua flags=allow-oom
 -- Leases at most one job that had an owner before, and one new job or group, so neither kind starves.
--- ARGV: the six below, then the priorities to try, in order.
+-- ARGV: the seven below, then the priorities to try, in order.
 -- Returns {seconds until a lease may lapse, job ...}, where a job is
--- {id, message, age in seconds, tries, whether progress still excuses a crash, lost encoders, events}.
+-- {id, message, age in seconds, tries, crashes, whether progress still excuses a crash, lost encoders, events}.
 local token, worker, lease_s, max_tries = ARGV[1], ARGV[2], tonumber(ARGV[3]), tonumber(ARGV[4])
-local takes_lapsed, takes_suspect = ARGV[5] == '1', ARGV[6] == '1'
-local priorities = { unpack(ARGV, 7) }
+local takes_lapsed, takes_suspect, takes_last_try = ARGV[5] == '1', ARGV[6] == '1', ARGV[7] == '1'
+local priorities = { unpack(ARGV, 8) }
 local MAX_GROUP = 32
 local FREE_ENCODER_LOSSES = 2 -- a job that merely shared an encoder with the culprit loses no more
 local reply = { '' }
@@ -18,11 +18,12 @@ local function lease(id, priority)
   local job = job_key(id)
   local payload, created = unpack(redis.call('HMGET', job, 'job', 'created'))
   local age, events = now - (tonumber(created) or now), read_events(id, 0, 2 ^ 31)
-  local excusable = count(id, 'crashes') < EXCUSED_CRASHES and 1 or 0
+  local tries, crashes = count(id, 'tries'), count(id, 'crashes')
+  local excusable = crashes < EXCUSED_CRASHES and 1 or 0
   redis.call('HSET', job, 'state', 'running', 'token', token, 'worker', worker, 'mark', #events, 'priority', priority)
   redis.call('HDEL', job, 'entry')
   redis.call('ZADD', leases(priority), now + lease_s, id)
-  table.insert(reply, { id, payload or '', tostring(age), count(id, 'tries'), excusable, count(id, 'lost_encoders'), events })
+  table.insert(reply, { id, payload or '', tostring(age), tries, crashes, excusable, count(id, 'lost_encoders'), events })
 end
 
 local function give_up(id, cause)
@@ -59,12 +60,13 @@ local function take_lapsed(priority)
       redis.call('ZREM', leases(priority), id)
     else
       local tries, losses = count_tries(id), count(id, 'lost_encoders')
+      local is_welcome = tries == 0 or takes_suspect and (takes_last_try or tries < max_tries - 1)
       if tries >= max_tries then
         give_up(id, 'workers died or hung on this job ' .. count(id, 'crashes') .. ' times; the last was '
           .. redis.call('HGET', job_key(id), 'worker'))
       elseif losses >= FREE_ENCODER_LOSSES + max_tries then
-        give_up(id, 'encoders died or hung on the images of this job ' .. losses .. ' times in a row')
-      elseif (tries == 0 or takes_suspect) and (losses < FREE_ENCODER_LOSSES or take_turn(id)) then
+        give_up(id, 'encoders died or hung on the images of this job ' .. losses .. ' times')
+      elseif is_welcome and (losses < FREE_ENCODER_LOSSES or take_turn(id)) then
         lease(id, priority)
         return tries
       end
