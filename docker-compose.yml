@@ -1,4 +1,4 @@
-# `docker compose up`. Any INTARSIA_* setting in .env reaches every role. See docs/deployment.md.
+# `docker compose up`. INTARSIA_* settings in .env reach every role. See docs/deployment.md.
 name: intarsia
 
 x-redis: &redis
@@ -14,8 +14,7 @@ x-redis: &redis
     start_interval: 1s
 
 x-role: &role
-  image: intarsia:cpu
-  pull_policy: never
+  # No image is named, so each role gets its own tag: parallel builds of one tag can collide.
   build: {context: ., dockerfile: deploy/Dockerfile}
   init: true
   restart: unless-stopped
@@ -26,8 +25,8 @@ x-role: &role
   security_opt: ["no-new-privileges:true"]
   env_file: [{path: .env, required: false}]
   environment:
-    INTARSIA_REDIS_URL: redis://:${REDIS_PASSWORD:-intarsia}@queue:6379
-    INTARSIA_CACHE_URL: redis://:${REDIS_PASSWORD:-intarsia}@cache:6379
+    INTARSIA_REDIS_URL: ${INTARSIA_REDIS_URL:-redis://:${REDIS_PASSWORD:-intarsia}@queue:6379}
+    INTARSIA_CACHE_URL: ${INTARSIA_CACHE_URL:-redis://:${REDIS_PASSWORD:-intarsia}@cache:6379}
     INTARSIA_GRPC_TOKEN: ${INTARSIA_GRPC_TOKEN:-${REDIS_PASSWORD:-intarsia}}
     INTARSIA_MODEL: ${INTARSIA_MODEL:-}
     INTARSIA_API_KEY: ${INTARSIA_API_KEY:-}

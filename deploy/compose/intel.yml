@@ -1,7 +1,6 @@
 # export RENDER_GROUP=$(stat -c %g /dev/dri/renderD128)
 # docker compose -f docker-compose.yml -f deploy/compose/intel.yml up
 x-intel: &intel
-  image: intarsia:intel
   build:
     args:
       BASE: ubuntu:24.04  # Debian 13 has no OpenCL driver for Intel's GPUs
@@ -14,5 +13,5 @@ x-intel: &intel
   group_add: ["${RENDER_GROUP:?set it to the group id of /dev/dri/renderD128}"]
 
 services:
-  vision: *intel
-  worker: *intel
+  vision: {<<: *intel, image: intarsia-vision:intel}
+  worker: {<<: *intel, image: intarsia-worker:intel}

@@ -1,6 +1,5 @@
 # docker compose -f docker-compose.yml -f deploy/compose/nvidia.yml up
 x-nvidia: &nvidia
-  image: intarsia:nvidia
   build:
     args:
       TORCH_BACKEND: cu130
@@ -14,5 +13,5 @@ x-nvidia: &nvidia
         devices: [{driver: nvidia, device_ids: ["${GPU:-0}"], capabilities: [gpu]}]
 
 services:
-  vision: *nvidia
-  worker: *nvidia
+  vision: {<<: *nvidia, image: intarsia-vision:nvidia}
+  worker: {<<: *nvidia, image: intarsia-worker:nvidia}

@@ -75,7 +75,7 @@ def test_a_gpu_override_names_real_settings_and_build_arguments(compose, overrid
     services = compose("-f", f"deploy/compose/{override}.yml", RENDER_GROUP=109)
     for service in (services["vision"], services["worker"]):
         assert service.get("devices") or service["deploy"]["resources"]["reservations"]["devices"]
-        assert service["image"] != services["gateway"]["image"]
+        assert [other.get("image") for other in services.values()].count(service["image"]) == 1
         assert Path(service["build"]["context"], service["build"]["dockerfile"]).is_file()
         assert set(service["build"]["args"]) <= set(re.findall(r"^ARG (\w+)", DOCKERFILE, re.M))
         assert "INTARSIA_REDIS_URL" in service["environment"] and not unknown_settings(service["environment"])
