@@ -82,7 +82,7 @@ async def measure(arguments, folder):
     for number in range(BATCH_ROWS):
         (folder / "photos" / f"{number}.jpg").write_bytes(new_photo())
     settings = load_settings(model=arguments.model, data_dir=folder / "data", log_level="warning")
-    async with local_stack(settings) as stack, AsyncClient(settings=stack.settings) as client:
+    async with local_stack(settings) as stack, AsyncClient(_settings=stack.settings) as client:
         await sample(client, 1, 0)
         idle = await sample(client, arguments.samples, 0.1)
         await asyncio.sleep(1.2)

@@ -1,6 +1,7 @@
 """Intarsia: a serving stack for vision-language models.
 
-The names here and those in `intarsia.errors` and `intarsia.v1` are public. Other modules are internal.
+The names here, the classes in `intarsia.errors`, `intarsia.ksana.KsanaPlugin` and the stubs in `intarsia.v1`
+are public, as far as the manual describes them. The rest is internal.
 """
 
 from importlib import import_module

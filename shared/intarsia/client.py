@@ -47,13 +47,13 @@ class AsyncClient:
         api_key: str | None = None,
         model: str | None = None,
         vision_target: str | None = None,
-        settings: Settings | None = None,
+        _settings: Settings | None = None,
     ) -> None:
         if url is None or (isinstance(url, str) and url_scheme(url) not in ("http", "https")):
             redis_url, gateway_urls = url, None
         else:
             redis_url, gateway_urls = None, [url] if isinstance(url, str) else url
-        given = settings.model_dump(exclude_unset=True) if settings else {}
+        given = _settings.model_dump(exclude_unset=True) if _settings else {}
         named = {"redis_url": redis_url, "model": model, "vision_target": vision_target}
         self._settings = load_settings(**given | {name: value for name, value in named.items() if value})
         self._gateways: Gateways | None = None

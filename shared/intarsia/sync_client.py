@@ -23,10 +23,10 @@ class Client:
         api_key: str | None = None,
         model: str | None = None,
         vision_target: str | None = None,
-        settings: Settings | None = None,
+        _settings: Settings | None = None,
     ) -> None:
         self._client = AsyncClient(
-            url, api_key=api_key, model=model, vision_target=vision_target, settings=settings
+            url, api_key=api_key, model=model, vision_target=vision_target, _settings=_settings
         )
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="intarsia-client", daemon=True)

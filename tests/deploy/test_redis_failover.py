@@ -74,7 +74,7 @@ async def test_a_failover_under_load_loses_no_accepted_job(fleet):
             await asyncio.sleep(0.01)
 
     # No worker serves this model, so its jobs only last if they were replicated.
-    unserved = AsyncClient(settings=stack.settings, model="unserved")
+    unserved = AsyncClient(_settings=stack.settings, model="unserved")
     async with asyncio.timeout(300), stack.async_client() as client, unserved, asyncio.TaskGroup() as tasks:
         for caller in range(CALLERS):
             tasks.create_task(keep_asking(client, caller))
@@ -104,7 +104,7 @@ async def test_a_job_that_no_replica_holds_is_not_accepted(monkeypatch):
     with nodes() as start:
         queue = start_replicated(start, replicas=1, sentinels=1)
         settings = load_settings(redis_url=queue.url, replicas_to_acknowledge=1, model="unserved")
-        async with AsyncClient(settings=settings) as client:
+        async with AsyncClient(_settings=settings) as client:
             queue.servers[1].send_signal(signal.SIGSTOP)
             with pytest.raises(Unavailable, match="only 0 of 1 Redis replicas"):
                 await client.submit("Hello", idempotency_key="one")

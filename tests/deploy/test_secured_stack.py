@@ -86,7 +86,7 @@ def test_a_secured_stack_works_and_shows_no_secret(conda_forge, certificates, tm
             shown = use_every_api(address, f"http://{closed}/a.png?signature=url-secret")
             assert valkey.admin.acl_log() == []
 
-            with Client(settings=load_settings(grpc_token="wrong-secret")) as client:
+            with Client(_settings=load_settings(grpc_token="wrong-secret")) as client:
                 with pytest.raises(IntarsiaError, match="--grpc-token") as refused:
                     client.embed([SAMPLE])
                 shown += [str(refused.value), repr(load_settings())]

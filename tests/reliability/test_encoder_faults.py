@@ -48,7 +48,7 @@ def test_with_no_encoder_image_jobs_wait_and_the_others_go_on(rig):
     texts = [{"prompt": "Hello", "max_tokens": 12, "priority": priority} for priority in ("live", "batch")]
     assert rig.undisturbed(texts[0]) == rig.undisturbed(texts[1])
     streamed = rig.answers(stream)
-    with Client(settings=rig.settings.model_copy(update={"job_deadline_seconds": 0.5})) as hurried:
+    with Client(_settings=rig.settings.model_copy(update={"job_deadline_seconds": 0.5})) as hurried:
         overdue = hurried.submit(**question(png(3)))
         with pytest.raises(DeadlineExceeded):
             hurried.wait(overdue, PATIENCE)
@@ -101,3 +101,13 @@ def test_an_image_that_crashes_encoders_is_given_up_and_those_beside_it_finish(r
     [(_, entry)] = rig.redis.xrevrange(f"{model_shard(rig.model)}given-up", count=1)
     assert entry[b"job"].decode() == poison
     assert rig.redis.hvals(f"{job_key(poison)}:uploads") == [png(6) + b"poison"]
+
+
+def test_an_image_that_crashes_encoders_after_a_tile_is_given_up_though_the_cache_keeps_nothing(rig):
+    (encoder,) = rig.encoders
+    rig.cache.kill()
+    encoder.set_fault(action="crash", passes=1)
+    poison = rig.submit(question(png(7, FIVE_TILES)))
+    wait_until(lambda: encoder.revive() or rig.field(poison, "state") == "finished", PATIENCE)
+    with pytest.raises(JobCrashed, match="encoders died or hung"):
+        rig.jobs.wait(poison)

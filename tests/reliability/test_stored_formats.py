@@ -45,7 +45,7 @@ def restore(redis, sample):
 async def test_stored_results_and_embeddings_open(sample, redis_server):
     restore(redis_server.client(), sample)
     settings, jobs = load_settings(redis_url=redis_server.url, model=sample["model"]), sample["jobs"]
-    async with AsyncClient(settings=settings) as client, queue_redis(settings) as redis:
+    async with AsyncClient(_settings=settings) as client, queue_redis(settings) as redis:
         assert (await client.wait(jobs["completed"])).text == sample["text"]
         with pytest.raises(JobCancelled):
             await client.wait(jobs["cancelled"])

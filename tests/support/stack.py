@@ -150,12 +150,12 @@ class Stack:
     def client(self):
         from intarsia import Client
 
-        return Client(settings=self.settings)
+        return Client(_settings=self.settings)
 
     def async_client(self):
         from intarsia import AsyncClient
 
-        return AsyncClient(settings=self.settings)
+        return AsyncClient(_settings=self.settings)
 
     def members(self):
         from intarsia.fleet import members

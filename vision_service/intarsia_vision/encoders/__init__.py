@@ -65,7 +65,7 @@ def _obstacle(name: str, settings: Settings, profile: DeviceProfile) -> PassedOv
                 name, f"it needs an NVIDIA GPU, Turing or later, and the device is {profile.label}"
             )
         if missing := [package for package in ("tensorrt", "onnx") if not find_spec(package)]:
-            return PassedOver(name, f"{missing[0]} is not installed", "pip install 'intarsia[tensorrt]'")
+            return PassedOver(name, f"{missing[0]} is not installed", "install Intarsia's tensorrt extra")
     elif name == "native":
         if settings.precision not in ("auto", "int8", "int4"):
             return PassedOver(name, f"it computes in int8, and the precision is {settings.precision}")
