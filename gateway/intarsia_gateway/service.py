@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 # Longer than the idle limit of common clients and load balancers, so that they close first.
 IDLE_CONNECTION_SECONDS = 75
 BACKLOG = 4096
+TICK_SECONDS = 0.33
 
 
 class _Server(uvicorn.Server):
@@ -32,6 +33,11 @@ class _Server(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         """uvicorn's own handlers raise the signal again after the drain, which would skip the clean-up."""
         yield
+
+    async def main_loop(self) -> None:
+        """uvicorn's own ticks ten times a second, which is most of an idle gateway's work."""
+        while not await self.on_tick(0):  # tick 0 also renews the Date header
+            await asyncio.sleep(TICK_SECONDS)
 
 
 async def serve(settings: Settings) -> None:

@@ -26,7 +26,7 @@ MAX_INTERVAL_SECONDS = 0.15
 
 # While a live job's images are in a tower that may share these cores, batch work gets this share of time.
 BATCH_SHARE = 0.05
-WATCH_SECONDS = 0.25
+WATCH_SECONDS = 0.5
 
 
 @dataclass(frozen=True)

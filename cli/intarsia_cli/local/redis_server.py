@@ -25,6 +25,7 @@ def cache_options(size_mb: float) -> dict[str, str]:
     # With a save point set, Redis also saves when it is stopped.
     return {
         "save": "300 1",
+        "hz": "4",  # its housekeeping wakes an idle machine
         "dbfilename": SNAPSHOT,
         "rdbcompression": "no",
         "stop-writes-on-bgsave-error": "no",

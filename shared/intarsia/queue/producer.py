@@ -106,7 +106,7 @@ class JobQueue:
 
     async def follow(self, job_id: str, after: int = 0) -> AsyncGenerator[tuple[int, Event]]:
         """Each event past number `after` with its number, once and in order, up to the final one."""
-        # A failover can cut the log short. Until the last tokens sent are seen there again, it may be another's.
+        # A failover can cut the log short, and another run can then write other events in their place.
         last_tokens: bytes | None = None
         is_cut_short = False
         with self._notifier.inbox(f"{job_key(job_id)}:events") as inbox:
