@@ -12,9 +12,7 @@ def test_the_projection_is_the_stated_arithmetic():
     assert "| **Gateway cores** | 0.1 | 1 | 10 |" in table
     assert "| … for listing the fleet | 0.00025 | 0.025 | 2.5 |" in table
     assert "| Queue Redis GB, for an hour of results | 0.36 | 3.6 | 36 |" in table
-    assert (
-        "cache redis cores at 14, cache links at 44, gateway cores at 100, queue redis cores at 460" in table
-    )
+    assert "Cache Redis cores, 14; Cache links, 44; Gateway cores, 100; Queue Redis cores, 460" in table
 
 
 @pytest.mark.slow
