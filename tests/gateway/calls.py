@@ -7,7 +7,7 @@ import random
 import socket
 import threading
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import httpx2
 import openai
@@ -16,6 +16,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from PIL import Image
 
 from intarsia.job_keys import model_shard
+from tests.support.image_origin import image_origin
 from tests.support.redis_server import wait_until
 
 CHAT = "/v1/chat/completions"
@@ -150,29 +151,18 @@ def read_until(connection, marker):
 @contextmanager
 def held_origin(data):
     """A loopback host that serves `data` once its `release` is set. `asked` is set by a request."""
+    asked, release = threading.Event(), threading.Event()
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            server.asked.set()
-            server.release.wait()
-            self.send_response(200)
-            self.send_header("Content-Length", str(len(data)))
-            self.end_headers()
-            self.wfile.write(data)
+    def file_at(_):
+        asked.set()
+        release.wait()
+        return data
 
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.asked, server.release = threading.Event(), threading.Event()
-        server.url = f"http://127.0.0.1:{server.server_port}/image"
-        server.handle_error = lambda *_: None  # the fetcher may have left
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+    with image_origin(file_at) as base:
         try:
-            yield server
+            yield SimpleNamespace(url=f"{base}/image", asked=asked, release=release)
         finally:
-            server.release.set()
-            server.shutdown()
+            release.set()
 
 
 def batch_file(bodies):
