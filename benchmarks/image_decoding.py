@@ -26,7 +26,7 @@ from PIL import Image
 from intarsia.errors import ImageError
 from intarsia.settings import Settings
 from intarsia.v1.common_pb2 import ImageSource
-from intarsia_vision.loading import ImageDecoder
+from intarsia_media.decoder import ImageDecoder
 
 PHOTO_SIZES = {"12-megapixel JPEG": (4032, 3024), "100-megapixel JPEG": (11648, 8736)}
 # The longest side that SmolVLM needs at each detail.

@@ -18,7 +18,7 @@ import numpy as np
 from PIL import Image
 
 from intarsia.settings import Settings
-from intarsia_vision.loading import ImageDecoder
+from intarsia_media.decoder import ImageDecoder
 
 SIZE, RATE, KEY_SECONDS, BIT_RATE = (640, 360), 30, 2, 400_000
 FRAMES = 16

@@ -38,7 +38,7 @@ import base64, json, os, sys
 import av, numpy
 from intarsia import Client
 from intarsia.settings import load_settings
-from intarsia_vision.loading.font_check import missing_scripts
+from intarsia_media.font_check import missing_scripts
 
 image, question = base64.b64decode(sys.stdin.read()), sys.argv[1]
 with Client() as client:

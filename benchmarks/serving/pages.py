@@ -9,7 +9,7 @@ from benchmarks.serving.config import BenchmarkError
 from benchmarks.serving.inputs import data_url
 from intarsia.errors import ImageError
 from intarsia.settings import Settings
-from intarsia_vision.loading.pdf import PdfProcess
+from intarsia_media.pdf import PdfProcess
 
 DPI = 144
 

@@ -16,8 +16,8 @@ from benchmarks.serving import __main__ as command
 from benchmarks.serving import inputs, machine, workloads
 from benchmarks.serving.process import ProcessTree
 from benchmarks.serving.results import Results
+from tests.media.samples import RED, colour_pdf
 from tests.support.text_pdfs import text_pdf
-from tests.vision.loading.samples import RED, colour_pdf
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads /proc")
 SCRIPT = Path(__file__).with_name("scripted_chat_server.py")

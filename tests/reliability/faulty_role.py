@@ -67,8 +67,8 @@ def break_worker():
 
 
 def break_encoder():
+    from intarsia_media.decoder import ImageDecoder
     from intarsia_vision.encoders.base import Encoder
-    from intarsia_vision.loading import ImageDecoder
 
     encode, decode, passes = Encoder.encode, ImageDecoder.decode, []
 

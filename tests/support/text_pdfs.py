@@ -1,6 +1,6 @@
 """PDFs with a text layer."""
 
-from tests.vision.loading.samples import pdf_stream, raw_pdf
+from tests.media.samples import pdf_stream, raw_pdf
 
 SIDE = 500  # points, so that a point is one of DocTags' coordinates
 LEFT, LINE = 50, 20

@@ -17,9 +17,9 @@ from intarsia.transport.fleet import machine_id
 from intarsia.transport.vision_pool import EncoderLost, image_needs, other_weights
 from intarsia.v1 import vision_pb2 as pb
 from intarsia.v1.common_pb2 import DETAIL_AUTO, PRIORITY_BATCH, ImageSource, Tensor
+from intarsia_media.budget import MemoryBudget
 from intarsia_runtime.models.base import Family
 from intarsia_vision.batching.tower_thread import TowerThread
-from intarsia_vision.budget import MemoryBudget
 from intarsia_vision.resolving.files import File, explain_size
 from intarsia_vision.resolving.resolution import Pipeline, Ready, Resolution
 

@@ -11,7 +11,7 @@ from intarsia.jobs.data_url import file_limit, file_too_large
 from intarsia.settings import Settings
 
 if TYPE_CHECKING:
-    from intarsia_vision.loading import Fetcher
+    from intarsia_media.fetching.fetcher import Fetcher
 
 
 def stamp_of(path: Path) -> str:

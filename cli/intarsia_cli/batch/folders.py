@@ -31,7 +31,7 @@ def matching_rows(patterns: Iterable[str], with_videos: bool = False) -> Iterato
 def is_picture(path: Path, with_videos: bool = True) -> bool:
     if path.suffix or not path.is_file():
         return path.suffix.lower() in (FILE_SUFFIXES if with_videos else FILE_SUFFIXES - VIDEO_SUFFIXES)
-    from intarsia_vision.loading.raster import image_format
+    from intarsia_media.raster import image_format
 
     with suppress(OSError), path.open("rb") as file:
         start = file.read(64)

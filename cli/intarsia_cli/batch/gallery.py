@@ -32,7 +32,8 @@ from intarsia_cli.batch.outputs import open_text
 from intarsia_cli.batch.progress import Tally
 from intarsia_cli.batch.questions import Questions, error_of
 from intarsia_cli.batch.rows import Row, cell_text
-from intarsia_vision.loading import Fetcher, ImageDecoder
+from intarsia_media.decoder import ImageDecoder
+from intarsia_media.fetching.fetcher import Fetcher
 
 MAX_ROWS = 20_000  # of answered rows, and as many of failed ones; a browser holds them all
 # The pictures share this many pixels, so that a small gallery is sharp and a large one still opens.

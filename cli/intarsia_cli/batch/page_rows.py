@@ -11,8 +11,8 @@ from intarsia.settings import Settings
 from intarsia_cli.batch.files import read_image
 from intarsia_cli.batch.options import Options
 from intarsia_cli.batch.rows import IMAGE_SUFFIXES, Row, Source, suffix_of
-from intarsia_vision.loading import Fetcher
-from intarsia_vision.loading.pages import count_pages, parse_pages, select_pages
+from intarsia_media.fetching.fetcher import Fetcher
+from intarsia_media.pages import count_pages, parse_pages, select_pages
 
 _NO_PAGES = IMAGE_SUFFIXES - {".tif", ".tiff"}
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from intarsia_cli.convert import doctags
 from intarsia_cli.convert.doctags import Box
-from intarsia_vision.loading.pdf import Word
+from intarsia_media.pdf import Word
 
 MUCH_SHARE = 0.2
 MUCH_WORDS = 5

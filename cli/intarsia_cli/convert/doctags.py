@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from intarsia_vision.loading.pdf import Word
+from intarsia_media.pdf import Word
 
 GRID = 500  # a coordinate runs from 0 to this across the page, and down it
 LOCATION = re.compile(r"<loc_(\d{1,9})>")

@@ -13,7 +13,7 @@ from intarsia_cli.batch.journal import Journal
 from intarsia_cli.batch.rows import is_url
 from intarsia_cli.convert.options import Options
 from intarsia_cli.convert.pages import Pages
-from intarsia_vision.loading.pages import parse_pages, select_pages
+from intarsia_media.pages import parse_pages, select_pages
 
 PICTURES_ENDING = "_pictures"  # of the folder beside an output
 _OWN_PICTURE = f"*{PICTURES_ENDING}/page-*-at-*.png"

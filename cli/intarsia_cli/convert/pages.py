@@ -16,10 +16,10 @@ from intarsia.settings import Settings
 from intarsia.v1.common_pb2 import ImageSource
 from intarsia_cli.batch.files import read_file
 from intarsia_cli.convert.doctags import Box
-from intarsia_vision.loading import ImageDecoder
-from intarsia_vision.loading.pages import count_pages
-from intarsia_vision.loading.pdf import PdfProcess, Word, is_pdf
-from intarsia_vision.loading.raster import image_format
+from intarsia_media.decoder import ImageDecoder
+from intarsia_media.pages import count_pages
+from intarsia_media.pdf import PdfProcess, Word, is_pdf
+from intarsia_media.raster import image_format
 
 MAX_SIDE = 4096  # pixels; a PNG of this size always fits a job
 WHOLE_PAGE = Box(0, 0, 1, 1)

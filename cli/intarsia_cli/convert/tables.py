@@ -5,7 +5,7 @@ from collections import defaultdict
 from intarsia_cli.convert import doctags
 from intarsia_cli.convert.checks import count_words, numbers_lacking
 from intarsia_cli.convert.doctags import CELL, ROW_END, Element
-from intarsia_vision.loading.pdf import Word
+from intarsia_media.pdf import Word
 
 MIN_ROWS = 2  # one alone is more often a heading, or a cell that spans rows
 _MARGIN = 0.01

@@ -24,7 +24,7 @@ from testbed.redis_server import wait_until
 from testbed.vision import picture
 from tests.cli.batch.batch_inputs import draw, draw_pdf, options_for, records
 from tests.cli.commands import run, running, the_one_line, tiny_flags
-from tests.vision.loading.samples import BLUE, RED, colour_tiff
+from tests.media.samples import BLUE, RED, colour_tiff
 
 MARKUP = '<script>alert(1)</script><img src=x onerror="y">'
 

@@ -13,7 +13,7 @@ from intarsia_cli.batch.folders import matching_rows
 from intarsia_cli.batch.text_files import detect_encoding
 from testbed.videos import numbered_video
 from tests.cli.batch.batch_inputs import draw, draw_pdf, read
-from tests.vision.loading.samples import BLUE, RED, colour_tiff
+from tests.media.samples import BLUE, RED, colour_tiff
 
 CLEAN = 'id,image,prompt\n1,café.png,"Größe, in €?"\n2,b.png,"Say ""hi""\nthen stop"\n'
 SEMICOLONS = 'id;image;prompt\n1;café.png;Größe, in €?\n2;b.png;"Say ""hi""\nthen stop"\n'

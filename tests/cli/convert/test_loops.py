@@ -9,7 +9,7 @@ from intarsia_cli.convert import doctags
 from intarsia_cli.convert.loops import LoopWatch
 from intarsia_cli.convert.pages import Page
 from intarsia_cli.convert.parsing import parse
-from intarsia_vision.loading.pdf import Word
+from intarsia_media.pdf import Word
 
 GOOD = "<doctag><text><loc_50><loc_20><loc_450><loc_40>A first paragraph.</text>\n"
 TABLE = "<otsl><loc_50><loc_50><loc_450><loc_{}><ched>Name<ched>A<ched>B<ched>C<nl>"

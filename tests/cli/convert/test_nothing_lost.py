@@ -10,7 +10,7 @@ from intarsia_cli.convert import checks, doctags
 from intarsia_cli.convert.options import Options
 from intarsia_cli.convert.pages import Page, Pages
 from intarsia_cli.convert.run import run_convert
-from intarsia_vision.loading.pdf import Word
+from intarsia_media.pdf import Word
 from tests.cli.convert.scripted_worker import Cut, ScriptedWorker
 from tests.support.text_pdfs import line_box, text_pdf
 

@@ -6,7 +6,7 @@ import pytest
 
 from intarsia_cli.convert.options import DEFAULT_MODEL, Options
 from intarsia_cli.convert.run import run_convert
-from intarsia_vision.loading.pdf import PdfProcess
+from intarsia_media.pdf import PdfProcess
 from testbed.stack import Stack
 from tests.gateway.calls import chat, complete, file_of, http_client, image_part
 from tests.support.text_pdfs import text_pdf

@@ -8,8 +8,8 @@ import pytest
 from intarsia.errors import Unavailable
 from intarsia.tensors import array_from_tensor
 from intarsia.v1.common_pb2 import PRIORITY_BATCH
+from intarsia_media.budget import MemoryBudget
 from intarsia_vision.batching.tile_queue import LIVE_TURNS, SHORT_TURNS, TileQueue
-from intarsia_vision.budget import MemoryBudget
 from testbed.vision import eventually, many_tiles, one_tile, picture
 
 TILE_BYTES = 64 * 64 * 3

@@ -15,9 +15,9 @@ from intarsia.v1.common_pb2 import DETAIL_AUTO, DETAIL_HIGH, DETAIL_LOW, ImageSo
 from intarsia_vision.resolving.planning import Planner
 from testbed.tiny_models import FAMILIES
 from testbed.vision import data_url, file_of, picture, tiny_family
+from tests.media.samples import BLUE, RED, colour_pdf, colour_tiff
 from tests.runtime.models.helpers import open_model
 from tests.runtime.models.test_image_plans import DYNAMIC, with_processor
-from tests.vision.loading.samples import BLUE, RED, colour_pdf, colour_tiff
 
 PHOTO = (4032, 3024)
 

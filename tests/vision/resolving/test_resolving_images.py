@@ -18,8 +18,8 @@ from intarsia.transport import connections
 from intarsia.transport.fleet import machine_id
 from intarsia.v1.common_pb2 import DETAIL_HIGH, DETAIL_LOW, ImageSource
 from intarsia.v1.vision_pb2 import EmbedInput, InfoRequest
+from intarsia_media.decoder import ImageDecoder
 from intarsia_vision.encoders.base import Encoder
-from intarsia_vision.loading import ImageDecoder
 from testbed.vision import data_url, eventually, file_of, many_tiles, one_tile, picture
 from tests.support import oracle
 

@@ -8,7 +8,7 @@ from redis import Redis
 
 from intarsia.errors import ImageError, PromptTooLong
 from intarsia.v1.common_pb2 import DETAIL_LOW, ImageSource
-from intarsia_vision.loading.video import VideoProcess
+from intarsia_media.video import VideoProcess
 from testbed.videos import numbered_frame, numbered_video, video_of, video_url
 from testbed.vision import eventually, one_tile
 

@@ -20,8 +20,10 @@ from intarsia.store.codec import Page, embedding_key, layout_key
 from intarsia.store.embeddings import EmbeddingStore
 from intarsia.telemetry.metrics import Metrics
 from intarsia.v1.common_pb2 import Detail, ImageSource
+from intarsia_media.decoder import ImageDecoder
+from intarsia_media.fetching.fetcher import Fetcher
+from intarsia_media.fetching.urls import redact
 from intarsia_runtime.models.base import Clip, Family, ImagePlan, Moment
-from intarsia_vision.loading import Fetcher, ImageDecoder, redact
 from intarsia_vision.resolving.planning import Planner, slicing_advice
 from intarsia_vision.resolving.preprocess import cut_slice, hash_pixels, piece_bytes
 from intarsia_vision.resolving.video_planning import VideoPlanner

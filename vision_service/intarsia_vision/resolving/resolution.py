@@ -20,9 +20,9 @@ from intarsia.errors import ImageError, IntarsiaError, Unavailable, prompt_too_l
 from intarsia.settings import Settings
 from intarsia.store.embeddings import EmbeddingStore
 from intarsia.telemetry.metrics import Metrics
+from intarsia_media.budget import MemoryBudget
 from intarsia_runtime.models.base import Moment
 from intarsia_vision.batching.batcher import Batcher, Caller, Encoded, Flight, Outcome
-from intarsia_vision.budget import MemoryBudget
 from intarsia_vision.encoders.base import Embeddings, Pixels
 from intarsia_vision.resolving.files import VIDEO_ADVICE, Decoded, File, FileReader, PlannedPage, explain_size
 from intarsia_vision.resolving.preprocess import cut_from_frames

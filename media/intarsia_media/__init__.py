@@ -1,0 +1,1 @@
+"""From a URL or bytes to upright sRGB pixels, pages and frames."""

@@ -1,0 +1,66 @@
+"""PDFs. Each is drawn in a process of its own: a page is a program, whose time and memory no header tells."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from PIL import Image
+
+from intarsia.errors import ImageError
+from intarsia.settings import Settings
+from intarsia_media.file_process import FileProcess
+from intarsia_media.raster import image_format
+
+
+class Word(NamedTuple):
+    """Of a page's text layer. The box is in shares of the drawn page, from its top left."""
+
+    text: str  # with the space or line break that follows it
+    left: float
+    top: float
+    right: float
+    bottom: float
+
+
+class MissingFont(ImageError):
+    """The process can still draw other pages."""
+
+
+def is_pdf(data: bytes) -> bool:
+    return b"%PDF-" in data[:1024] and not image_format(data)  # readers allow this much before the header
+
+
+class PdfProcess(FileProcess):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__("intarsia_media.pdf_process")
+        self._settings = settings
+
+    def open(self, data: bytes | Path) -> int:
+        """The number of pages. Of a path, only the parts that are needed are read."""
+        memory, seconds = self._settings.pdf_memory_mb * 2**20, self._settings.pdf_timeout
+        if isinstance(data, Path):
+            return int(self._ask(path=str(data), memory=memory, seconds=seconds)["pages"])
+        return int(self._ask(data, length=len(data), memory=memory, seconds=seconds)["pages"])
+
+    def page_size(self, page: int, dpi: int) -> tuple[int, int]:
+        width, height = (max(1, round(min(side, 1e9) * dpi / 72)) for side in self._ask(page=page)["points"])
+        return width, height
+
+    def draw(self, page: int, size: tuple[int, int]) -> Image.Image:
+        reply = self._ask(page=page, size=size)
+        if "missing_font" in reply:
+            font, letters = reply["missing_font"]
+            raise MissingFont(
+                f"page {page} uses the font {font}, which the PDF does not embed, and no font on the server "
+                f"can stand in for it ({letters}); save the PDF with its fonts embedded, "
+                "or install fonts there (`intarsia doctor` names those that it lacks)"
+            )
+        return self._read_image(size, reply["stride"])
+
+    def words(self, page: int) -> list[Word]:
+        return [Word(*word) for word in self._ask(page=page, words=True)["words"]]
+
+    def _cause_of_death(self, is_late: bool) -> str:
+        settings = self._settings
+        if is_late:
+            return f"a page of the PDF took longer than {settings.pdf_timeout:g} s to draw (--pdf-timeout)"
+        return f"the PDF is damaged, or needs more than {settings.pdf_memory_mb} MiB (--pdf-memory-mb)"
