@@ -19,7 +19,7 @@ from intarsia.queue import JobQueue
 from intarsia.settings import load_settings
 from intarsia.telemetry.exposition import exposition
 from intarsia.transport.connections import queue_redis
-from intarsia_cli.local.supervisor import local_stack
+from intarsia_stack.supervisor import local_stack
 from testbed.vision import file_of, picture
 
 BATCH_ROWS = 1000

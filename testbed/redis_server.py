@@ -7,9 +7,9 @@ from functools import cache
 import redis
 
 from intarsia.settings import Settings
-from intarsia_cli.local.processes import Nursery
-from intarsia_cli.local.redis_binary import ensure_redis
-from intarsia_cli.local.redis_server import EmbeddedRedis
+from intarsia_stack.processes import Nursery
+from intarsia_stack.redis_binary import ensure_redis
+from intarsia_stack.redis_server import EmbeddedRedis
 
 
 @cache

@@ -9,9 +9,9 @@ from contextlib import ExitStack
 from prometheus_client.parser import text_string_to_metric_families
 
 from intarsia.settings import load_settings
-from intarsia_cli.environment import child_environment
-from intarsia_cli.local.processes import Child, Nursery, free_port, role_command
-from intarsia_cli.local.redis_server import cache_options
+from intarsia_stack.environment import child_environment
+from intarsia_stack.processes import Child, Nursery, free_port, role_command
+from intarsia_stack.redis_server import cache_options
 from testbed.redis_server import RedisServer, wait_until
 
 # A first start exports the model, perhaps on a busy machine.

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from intarsia_cli.local.processes import Child, Nursery, free_port
+from intarsia_stack.processes import Child, Nursery, free_port
 from testbed.redis_server import wait_until
 from testbed.stack import START_TIMEOUT, http_get
 

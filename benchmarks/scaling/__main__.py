@@ -14,8 +14,8 @@ from benchmarks.scaling.upkeep import measure_images, measure_upkeep
 from benchmarks.serving.machine import describe_machine
 from intarsia.settings import load_settings
 from intarsia.transport.connections import connect
-from intarsia_cli.local.processes import free_port
 from intarsia_runtime.models import load_family
+from intarsia_stack.processes import free_port
 from testbed.redis_server import RedisServer
 from testbed.stack import Stack
 

@@ -7,12 +7,12 @@ from importlib.metadata import PackageNotFoundError, version
 
 from intarsia.settings import Settings
 from intarsia.transport.connections import address_of, cache_redis, check, queue_redis
-from intarsia_cli.local.redis_binary import find_redis
 from intarsia_cli.tables import size_text, table
 from intarsia_media.font_check import missing_scripts
 from intarsia_runtime.cpu import allowed_cores, cpu_flags
 from intarsia_runtime.devices import Selection, probe_device, resolve_device, survey_devices
 from intarsia_runtime.openvino_runtime import check_openvino_device, import_openvino
+from intarsia_stack.redis_binary import find_redis
 from intarsia_vision.encoders import ENCODERS
 from intarsia_worker.runners import DECODERS
 

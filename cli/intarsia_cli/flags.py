@@ -13,7 +13,7 @@ from pydantic.fields import FieldInfo
 from intarsia.errors import ConfigError
 from intarsia.settings import Settings, flag_name, load_settings
 from intarsia.telemetry.logs import configure_logging
-from intarsia_cli.environment import misspelt_variables
+from intarsia_stack.environment import misspelt_variables
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ import click
 
 from intarsia.errors import IntarsiaError
 from intarsia.telemetry.logs import one_line
-from intarsia_cli.environment import FAILURE_FILE_VARIABLE
+from intarsia_stack.environment import FAILURE_FILE_VARIABLE
 
 COMMANDS = {
     "ask": "intarsia_cli.commands.ask:ask",

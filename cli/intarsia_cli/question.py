@@ -22,7 +22,7 @@ from intarsia.jobs.results import Result
 from intarsia.settings import Settings
 from intarsia_cli.fleet_watch import require_fleet, served_model, while_served
 from intarsia_cli.fleets import Queue, names_fleet, open_fleet
-from intarsia_cli.local.supervisor import local_stack
+from intarsia_stack.supervisor import local_stack
 
 log = logging.getLogger(__name__)
 

@@ -11,10 +11,10 @@ from click.testing import CliRunner
 
 from intarsia.settings import Settings, flag_name, load_settings
 from intarsia.telemetry.logs import configure_logging
-from intarsia_cli.environment import child_environment, misspelt_variables
 from intarsia_cli.flags import SettingsCommand, chosen_models
-from intarsia_cli.local.service import plan_services
 from intarsia_cli.main import intarsia
+from intarsia_stack.environment import child_environment, misspelt_variables
+from intarsia_stack.service import plan_services
 from tests.cli.commands import run, the_one_line
 
 

@@ -8,9 +8,9 @@ import pytest
 from filelock import FileLock
 
 from intarsia.settings import Settings
-from intarsia_cli.local.redis_binary import find_redis
 from intarsia_media.font_check import missing_scripts
 from intarsia_runtime.artifacts import MANIFEST
+from intarsia_stack.redis_binary import find_redis
 from tests.cli.commands import run, the_one_line, tiny_flags
 
 

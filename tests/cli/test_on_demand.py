@@ -14,9 +14,9 @@ from intarsia.telemetry.metrics import Metrics
 from intarsia.transport.connections import queue_redis
 from intarsia.transport.fleet import Announcer, members
 from intarsia.transport.offers import Offers
-from intarsia_cli.local import managed_model, on_demand
-from intarsia_cli.local.managed_model import ManagedModel
-from intarsia_cli.local.processes import Child, Nursery
+from intarsia_stack import managed_model, on_demand
+from intarsia_stack.managed_model import ManagedModel
+from intarsia_stack.processes import Child, Nursery
 
 
 @pytest.fixture

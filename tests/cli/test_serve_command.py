@@ -106,7 +106,7 @@ def test_on_an_accelerator_workers_wait_for_the_other_roles(tmp_path, tiny_model
 
 PARENT = """
 import sys, time
-from intarsia_cli.local.processes import Child, Nursery
+from intarsia_stack.processes import Child, Nursery
 nursery = Nursery()
 Child(nursery, "shell", ["/bin/sh", "-c", "sleep 600 & sleep 600"]).start()
 print(nursery.folder, flush=True)

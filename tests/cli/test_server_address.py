@@ -31,7 +31,7 @@ from intarsia_cli.batch.run import run_batch
 from intarsia_cli.convert.options import Options
 from intarsia_cli.convert.run import run_convert
 from intarsia_cli.fleets import open_fleet
-from intarsia_cli.local.processes import Nursery, free_port
+from intarsia_stack.processes import Nursery, free_port
 from testbed.redis_server import wait_until
 from testbed.stack import RoleProcess
 from tests.cli.batch.batch_inputs import draw, options_for, records

@@ -13,8 +13,8 @@ from intarsia import AsyncClient, Client
 from intarsia.errors import InvalidRequest, Unavailable
 from intarsia.queue import JobQueue
 from intarsia.settings import load_settings
-from intarsia_cli.local import on_demand
-from intarsia_cli.local.supervisor import local_stack
+from intarsia_stack import on_demand
+from intarsia_stack.supervisor import local_stack
 from testbed.tiny_models import tiny_checkpoint
 from tests.cli.commands import SAMPLE, run, running, the_one_line
 from tests.gateway.calls import CHAT, ENDLESS, chat, error_of, http_client, image_part

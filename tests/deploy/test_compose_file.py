@@ -19,7 +19,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from intarsia.settings import ENV_PREFIX, Settings
-from intarsia_cli.local.processes import Child, Nursery, free_port
+from intarsia_stack.processes import Child, Nursery, free_port
 from testbed.redis_server import wait_until
 from testbed.stack import DEFAULTS, START_TIMEOUT
 from tests.conftest import ROOT

@@ -8,7 +8,7 @@ from intarsia.errors import ConfigError, Unavailable
 from intarsia.settings import load_settings
 from intarsia.transport.connections import _KeepsCancellation, address_of, check, connect, queue_redis
 from intarsia.transport.redis_url import parse_redis_url
-from intarsia_cli.local.processes import free_port
+from intarsia_stack.processes import free_port
 from tests.deploy.topologies import PASSWORD, SENTINEL_PASSWORD, nodes, start_cluster, start_replicated
 
 

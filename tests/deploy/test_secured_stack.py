@@ -15,7 +15,7 @@ from intarsia.settings import load_settings
 from intarsia.store.codec import embedding_key
 from intarsia.store.embeddings import EmbeddingStore
 from intarsia.transport.connections import check, connect
-from intarsia_cli.local.processes import free_port
+from intarsia_stack.processes import free_port
 from testbed.redis_server import wait_until
 from tests.cli.commands import SAMPLE, run, running, the_one_line, tiny_flags
 from tests.conftest import ROOT

@@ -10,7 +10,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Status
 from intarsia.errors import ConfigError
 from intarsia.settings import load_settings
 from intarsia.telemetry import tracing
-from intarsia_cli.local.processes import free_port
+from intarsia_stack.processes import free_port
 from testbed.stack import Stack
 from tests.gateway.calls import CHAT, chat, complete, http_client, image_part
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import redis
 
-from intarsia_cli.local.processes import Child, Nursery, free_port
-from intarsia_cli.local.redis_server import answers
+from intarsia_stack.processes import Child, Nursery, free_port
+from intarsia_stack.redis_server import answers
 from testbed.redis_server import redis_program, wait_until
 
 PASSWORD = "redis-secret"

@@ -10,7 +10,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from intarsia.errors import Conflict, ImageError, JobCancelled
-from intarsia_cli.local.processes import Child
+from intarsia_stack.processes import Child
 from testbed.image_origin import png
 from testbed.job_logs import answers, completed_result, read_log
 from testbed.redis_server import wait_until

@@ -20,7 +20,7 @@ from intarsia.errors import (
     UnknownFormat,
 )
 from intarsia.jobs.keys import job_key, model_shard, new_job_id
-from intarsia_cli.local.processes import free_port
+from intarsia_stack.processes import free_port
 from testbed.image_origin import png
 from testbed.job_logs import answers, lasting_keys
 from tests.reliability.rig import FIVE_TILES, PATIENCE

@@ -12,8 +12,8 @@ from intarsia_cli.batch.journal import Entry
 from intarsia_cli.batch.progress import Tally, say, show_progress
 from intarsia_cli.fleet_watch import require_fleet, while_served
 from intarsia_cli.fleets import Queue, names_fleet, open_fleet
-from intarsia_cli.local.supervisor import local_stack
 from intarsia_cli.signals import run_until_signal
+from intarsia_stack.supervisor import local_stack
 
 # Given the queue, the model and its number of workers: a feeder, and how many rows it keeps in flight.
 MakeFeeder = Callable[[Queue, Offer, int], tuple[Feeder, int]]

@@ -15,7 +15,7 @@ def prepare(settings: Settings, models: tuple[str, ...]) -> None:
 
     Give it the settings that you will serve with. --workers 0 or --encoders 0 leaves that half out.
     """
-    from intarsia_cli.local.redis_binary import ensure_redis
+    from intarsia_stack.redis_binary import ensure_redis
 
     names = chosen_models(settings, models)
     if not settings.redis_url:
@@ -25,8 +25,8 @@ def prepare(settings: Settings, models: tuple[str, ...]) -> None:
 
 
 def _prepare_model(settings: Settings) -> None:
-    from intarsia_cli.local.progress import reporting_builds
     from intarsia_runtime.models import load_family
+    from intarsia_stack.progress import reporting_builds
 
     family = load_family(settings)
     click.echo(f"Model: {settings.model}")

@@ -11,7 +11,7 @@ from intarsia.settings import Settings
 from intarsia_cli.flags import SettingsCommand, chosen_models, several_models
 
 if TYPE_CHECKING:
-    from intarsia_cli.local.supervisor import LocalStack
+    from intarsia_stack.supervisor import LocalStack
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ def _check_names(settings: Settings, models: list[str]) -> None:
 async def _serve(settings: Settings, models: list[str]) -> None:
     import asyncio
 
-    from intarsia_cli.local.supervisor import local_stack
+    from intarsia_stack.supervisor import local_stack
 
     on_demand = models if len(models) > 1 or settings.unload_seconds else []
     async with local_stack(settings, serving=True, on_demand=on_demand) as stack:

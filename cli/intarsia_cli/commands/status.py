@@ -19,8 +19,8 @@ def status(settings: Settings, as_json: bool) -> None:
 
     With no --redis-url, it shows the `intarsia serve` that runs on --data-dir.
     """
-    from intarsia_cli.local.data_dir import find_queue
     from intarsia_cli.signals import run_until_signal
+    from intarsia_stack.data_dir import find_queue
 
     url = settings.redis_url or find_queue(settings.data_dir)
     if not url:

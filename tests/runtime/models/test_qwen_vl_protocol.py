@@ -12,7 +12,7 @@ import torch
 
 from intarsia.errors import ConfigError, ImageError, InvalidRequest, Unavailable
 from intarsia.spans import encode_span
-from intarsia_cli.local.processes import free_port
+from intarsia_stack.processes import free_port
 from testbed.stack import Stack
 from testbed.tiny_models import tiny_checkpoint
 from testbed.vision import one_tile, running_service

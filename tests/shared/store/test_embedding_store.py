@@ -14,7 +14,7 @@ from intarsia.store.codec import Page, embedding_key, layout_key
 from intarsia.store.embeddings import EmbeddingStore
 from intarsia.store.leases import Claim
 from intarsia.transport import connections
-from intarsia_cli.local.redis_server import cache_options
+from intarsia_stack.redis_server import cache_options
 from testbed.redis_server import RedisServer, wait_until
 from testbed.stack import free_port
 

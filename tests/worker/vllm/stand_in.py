@@ -13,7 +13,7 @@ import torch
 from aiohttp import web
 from llguidance import LLMatcher, grammar_from
 
-from intarsia_cli.local.processes import free_port
+from intarsia_stack.processes import free_port
 from intarsia_worker.text import load_tokenizer
 
 _STATE = 16

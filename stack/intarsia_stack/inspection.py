@@ -10,9 +10,9 @@ from typing import Any
 from intarsia.errors import ConfigError, IntarsiaError
 from intarsia.settings import Settings, load_settings
 from intarsia.telemetry.logs import configure_logging
-from intarsia_cli.environment import child_environment
-from intarsia_cli.local.processes import Child, Nursery
-from intarsia_cli.local.service import workers_take_free_memory
+from intarsia_stack.environment import child_environment
+from intarsia_stack.processes import Child, Nursery
+from intarsia_stack.service import workers_take_free_memory
 
 
 async def inspect_models(nursery: Nursery, settings: Settings, models: Sequence[str]) -> list[dict[str, Any]]:

@@ -9,8 +9,8 @@ import uuid
 from collections.abc import Sequence
 
 from intarsia.settings import Settings
-from intarsia_cli.environment import FAILURE_FILE_VARIABLE, child_environment
-from intarsia_cli.local.processes import Child, Nursery, role_command
+from intarsia_stack.environment import FAILURE_FILE_VARIABLE, child_environment
+from intarsia_stack.processes import Child, Nursery, role_command
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from urllib.parse import quote
 
 from intarsia.settings import Settings
-from intarsia_cli.local.append_only_file import drop_trailing_zeros, explain_damage
-from intarsia_cli.local.processes import Child, Nursery
+from intarsia_stack.append_only_file import drop_trailing_zeros, explain_damage
+from intarsia_stack.processes import Child, Nursery
 
 SNAPSHOT = "cache.rdb"
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from intarsia.errors import ConfigError
-from intarsia_cli.local.processes import Nursery
-from intarsia_cli.local.redis_server import answers, socket_url
+from intarsia_stack.processes import Nursery
+from intarsia_stack.redis_server import answers, socket_url
 
 log = logging.getLogger(__name__)
 

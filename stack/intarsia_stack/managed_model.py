@@ -16,9 +16,9 @@ from intarsia.settings import Settings
 from intarsia.telemetry.metrics import Metrics
 from intarsia.transport.connections import REDIS_ERRORS
 from intarsia.transport.fleet import MEMBERS_KEY, Announcer, members
-from intarsia_cli.local.processes import Nursery
-from intarsia_cli.local.progress import reporting_builds
-from intarsia_cli.local.service import Service, drain_services, plan_services, start_order
+from intarsia_stack.processes import Nursery
+from intarsia_stack.progress import reporting_builds
+from intarsia_stack.service import Service, drain_services, plan_services, start_order
 
 log = logging.getLogger(__name__)
 

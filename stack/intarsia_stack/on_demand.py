@@ -11,12 +11,12 @@ from redis.asyncio import Redis
 
 from intarsia.errors import ConfigError
 from intarsia.settings import Settings
-from intarsia_cli.local.inspection import inspect_models
-from intarsia_cli.local.managed_model import ManagedModel
-from intarsia_cli.local.processes import Nursery
-from intarsia_cli.local.service import keep_alive, workers_take_free_memory
 from intarsia_cli.tables import size_text
 from intarsia_runtime.cpu import available_memory
+from intarsia_stack.inspection import inspect_models
+from intarsia_stack.managed_model import ManagedModel
+from intarsia_stack.processes import Nursery
+from intarsia_stack.service import keep_alive, workers_take_free_memory
 
 log = logging.getLogger(__name__)
 

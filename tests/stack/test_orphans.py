@@ -5,8 +5,8 @@ import psutil
 import pytest
 
 from intarsia.errors import ConfigError
-from intarsia_cli.local import data_dir
-from intarsia_cli.local.processes import Nursery
+from intarsia_stack import data_dir
+from intarsia_stack.processes import Nursery
 from tests.cli.commands import is_alive, running
 
 

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 from intarsia.errors import ConfigError, Unavailable
 from intarsia.settings import Settings
-from intarsia_cli.local.data_dir import publish_queue, try_lock
-from intarsia_cli.local.processes import Nursery, free_port
-from intarsia_cli.local.progress import reporting_builds
-from intarsia_cli.local.redis_binary import ensure_redis
-from intarsia_cli.local.redis_server import EmbeddedRedis, cache_options, queue_options
-from intarsia_cli.local.service import (
+from intarsia_stack.data_dir import publish_queue, try_lock
+from intarsia_stack.processes import Nursery, free_port
+from intarsia_stack.progress import reporting_builds
+from intarsia_stack.redis_binary import ensure_redis
+from intarsia_stack.redis_server import EmbeddedRedis, cache_options, queue_options
+from intarsia_stack.service import (
     Service,
     drain_services,
     keep_alive,
@@ -25,7 +25,7 @@ from intarsia_cli.local.service import (
 
 if TYPE_CHECKING:
     from intarsia.transport.fleet import Member
-    from intarsia_cli.local.managed_model import ManagedModel
+    from intarsia_stack.managed_model import ManagedModel
 
 log = logging.getLogger(__name__)
 
@@ -101,7 +101,7 @@ class LocalStack:
     async def _offer(self, models: Sequence[str]) -> None:
         from intarsia.transport.connections import queue_redis
         from intarsia.transport.fleet import members
-        from intarsia_cli.local.on_demand import manage_models
+        from intarsia_stack.on_demand import manage_models
 
         redis = await self._offers.enter_async_context(queue_redis(self.settings))
         keeper = await manage_models(self._nursery, redis, self.settings, models, self._offers)

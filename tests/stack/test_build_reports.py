@@ -1,7 +1,7 @@
 import os
 import subprocess
 
-from intarsia_cli.local.progress import reporting_builds
+from intarsia_stack.progress import reporting_builds
 from testbed.redis_server import wait_until
 
 
