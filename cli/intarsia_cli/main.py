@@ -15,8 +15,8 @@ from intarsia_stack.environment import FAILURE_FILE_VARIABLE
 
 COMMANDS = {
     "ask": "intarsia_cli.commands.ask:ask",
-    "batch": "intarsia_cli.batch.command:batch",
-    "convert": "intarsia_cli.convert.command:convert",
+    "batch": "intarsia_cli.commands.batch:batch",
+    "convert": "intarsia_cli.commands.convert:convert",
     "serve": "intarsia_cli.commands.serve:serve",
     "status": "intarsia_cli.commands.status:status",
     "doctor": "intarsia_cli.commands.doctor:doctor",

@@ -20,8 +20,8 @@ from intarsia.errors import IntarsiaError, InvalidRequest
 from intarsia.jobs.builder import JobBuilder, Submission, url_scheme
 from intarsia.jobs.results import Result
 from intarsia.settings import Settings
-from intarsia_cli.fleet_watch import require_fleet, served_model, while_served
-from intarsia_cli.fleets import Queue, names_fleet, open_fleet
+from intarsia_pipelines.runs.fleet_watch import require_fleet, served_model, while_served
+from intarsia_pipelines.runs.fleets import Queue, names_fleet, open_fleet
 from intarsia_stack.supervisor import local_stack
 
 log = logging.getLogger(__name__)

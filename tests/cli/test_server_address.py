@@ -26,18 +26,18 @@ from intarsia.transport.connections import queue_redis
 from intarsia.transport.fleet import Announcer
 from intarsia.v1.common_pb2 import PRIORITY_BATCH
 from intarsia.v1.jobs_pb2 import Job, Message, Part, Sampling
-from intarsia_cli import server_queue
-from intarsia_cli.batch.run import run_batch
-from intarsia_cli.convert.options import Options
-from intarsia_cli.convert.run import run_convert
-from intarsia_cli.fleets import open_fleet
+from intarsia_pipelines.catalogues.run import run_batch
+from intarsia_pipelines.documents.options import Options
+from intarsia_pipelines.documents.run import run_convert
+from intarsia_pipelines.runs import server_queue
+from intarsia_pipelines.runs.fleets import open_fleet
 from intarsia_stack.processes import Nursery, free_port
 from testbed.redis_server import wait_until
 from testbed.stack import RoleProcess
-from tests.cli.batch.batch_inputs import draw, options_for, records
-from tests.cli.batch.test_batch_command import NewJobs
 from tests.cli.commands import SAMPLE, run, running, the_one_line
-from tests.cli.convert.scripted_worker import Endless, ScriptedWorker
+from tests.pipelines.catalogues.batch_inputs import draw, options_for, records
+from tests.pipelines.catalogues.test_batch_command import NewJobs
+from tests.pipelines.documents.scripted_worker import Endless, ScriptedWorker
 from tests.support.text_pdfs import line_box, text_pdf
 
 KEY = "open-sesame"

@@ -15,9 +15,9 @@ from testbed.image_origin import png
 from testbed.job_logs import answers, completed_result, read_log
 from testbed.redis_server import wait_until
 from testbed.stack import Stack, http_get
-from tests.cli.batch.batch_inputs import records
 from tests.cli.commands import run
 from tests.gateway import calls
+from tests.pipelines.catalogues.batch_inputs import records
 
 pytestmark = pytest.mark.slow
 

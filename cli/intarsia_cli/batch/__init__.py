@@ -1,1 +1,0 @@
-"""`intarsia batch`: many images in, a table out."""

@@ -1,1 +1,0 @@
-"""`intarsia convert`: documents to Markdown, a page to a job, on the machinery of `batch`."""

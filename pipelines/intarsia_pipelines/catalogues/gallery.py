@@ -1,0 +1,154 @@
+"""One HTML file of pictures and answers. It needs no server, and fetches nothing."""
+
+import asyncio
+import base64
+import hashlib
+import io
+import json
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import aclosing, suppress
+from html import escape
+from itertools import islice
+from pathlib import Path
+from string import Template
+from typing import Any
+from urllib.parse import quote
+
+from PIL import Image
+
+from intarsia.errors import IntarsiaError
+from intarsia.jobs.builder import url_scheme
+from intarsia.jobs.videos import is_video
+from intarsia.settings import Settings
+from intarsia.v1.common_pb2 import ImageSource
+from intarsia_media.decoder import ImageDecoder
+from intarsia_media.fetching.fetcher import Fetcher
+from intarsia_pipelines.catalogues.options import Options
+from intarsia_pipelines.catalogues.outputs import open_text
+from intarsia_pipelines.catalogues.questions import Questions, error_of
+from intarsia_pipelines.runs.files import read_image
+from intarsia_pipelines.runs.journal import Entry
+from intarsia_pipelines.runs.progress import Tally
+from intarsia_pipelines.runs.rows import Row, cell_text
+
+MAX_ROWS = 20_000  # of answered rows, and as many of failed ones; a browser holds them all
+# The pictures share this many pixels, so that a small gallery is sharp and a large one still opens.
+PIXELS = 400_000_000
+LEAST_SIDE, MOST_SIDE = 240, 1280
+ROWS_AT_ONCE = 8
+
+
+class Gallery:
+    def __init__(self, questions: Questions, options: Options, settings: Settings) -> None:
+        self._questions, self._options, self._settings = questions, options, settings
+        self._fetcher, self._decoder = Fetcher(settings), ImageDecoder(settings)
+
+    async def write(self, path: Path, entries: Iterable[Entry], tally: Tally) -> None:
+        """The pictures come last, so that the page works while a browser is still reading them."""
+        summary = f"{tally.total:,} rows, {tally.failed:,} failed · {self._settings.model}"
+        if max(tally.failed, tally.total - tally.failed) > MAX_ROWS:
+            summary += f" · only the first {MAX_ROWS:,} answered and {MAX_ROWS:,} failed rows are here"
+        page, style, script = (
+            Path(__file__).with_suffix(suffix).read_text("utf-8") for suffix in (".html", ".css", ".js")
+        )
+        head = Template(page).substitute(
+            title=escape(self._options.out.name),
+            summary=escape(summary),
+            style=style,
+            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        )
+        side = min(max(math.isqrt(PIXELS // max(tally.total, 1)), LEAST_SIDE), MOST_SIDE)
+        shown = _within_limit(entries)
+        try:
+            with open_text(path) as file, tempfile.TemporaryFile("w+", dir=path.parent) as pictures:
+                file.write(f'{head}<script id="rows" type="application/jsonl">')
+                while some := list(islice(shown, ROWS_AT_ONCE)):
+                    drawn = await asyncio.gather(*(self._picture(entry.row, side) for entry in some))
+                    for entry, picture in zip(some, drawn, strict=True):
+                        row = self._row(entry, path.parent) | {"hasPicture": bool(picture)}
+                        # With no "<", no text can end the element.
+                        file.write(json.dumps(row, ensure_ascii=False).replace("<", r"\u003c") + "\n")
+                        pictures.write(
+                            f'<script id="picture-{entry.position}" type="text/plain">{picture}</script>\n'
+                        )
+                file.write(f"</script>\n<script>{script}</script>\n")
+                pictures.seek(0)
+                shutil.copyfileobj(pictures, file)
+                file.write("</html>\n")
+        finally:
+            await self._fetcher.close()
+
+    def _row(self, entry: Entry, folder: Path) -> dict[str, Any]:
+        """`given` has the input's cells and `found` the output's others, each as text or a list of texts."""
+        row, error, place = entry.row, error_of(entry), self._questions.image(entry.row)
+        label = self._questions.label(row)
+        # Where an id is the label, the file's name is kept for the search.
+        is_image_hidden = label.startswith(row.image) or url_scheme(row.image) == "data"
+        left_out = "", error, row.image if is_image_hidden else ""
+        cells = {
+            column: [*map(cell_text, value)] if isinstance(value, list) else cell_text(value)
+            for column, value in self._questions.cells(entry).items()
+            if value is not None and value not in left_out
+        }
+        good = [answer for _, answer in sorted(entry.answers.items()) if not answer.error]
+        prompts = [
+            prompt
+            for number, prompt in enumerate(self._questions.prompts(row))
+            if number in entry.answers and not entry.answers[number].error
+        ]
+        return {
+            "position": entry.position,
+            "label": label,
+            "given": {column: value for column, value in cells.items() if column in row.cells},
+            "found": {column: value for column, value in cells.items() if column not in row.cells},
+            "prompts": prompts,
+            "answers": None
+            if self._options.schema
+            else [{"text": answer.text, "isCut": answer.finish_reason == "length"} for answer in good],
+            "error": error,
+            "original": _link_to(place, folder),
+            "page": row.page,
+            "isVideo": place is not None and is_video(place),
+        }
+
+    async def _picture(self, row: Row, side: int) -> str:
+        """In base64; empty if there is none."""
+        if (place := self._questions.image(row)) is None:
+            return ""
+
+        def size_for(width: int, height: int) -> tuple[int, int]:
+            scale = min(1, side / max(width, height))
+            return max(1, round(width * scale)), max(1, round(height * scale))
+
+        source = ImageSource(pages=str(row.page) if row.page else self._options.pages)
+        with suppress(IntarsiaError):
+            data = await read_image(place, self._fetcher, self._settings)
+            async with aclosing(self._decoder.decode(data, source, size_for)) as pictures:
+                return await asyncio.to_thread(_encoded, (await anext(pictures)).image, side)
+        return ""
+
+
+def _encoded(image: Image.Image, side: int) -> str:
+    image.thumbnail((side, side))
+    image.save(file := io.BytesIO(), "WEBP", quality=70, method=2)
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def _link_to(place: str | Path | None, folder: Path) -> str:
+    """A file's is relative, so it holds when the gallery and the files move together."""
+    if isinstance(place, Path):
+        with suppress(ValueError):  # a name that no file can have
+            return "./" + quote(os.fsencode(os.path.relpath(place, folder)))
+    return place if isinstance(place, str) and url_scheme(place) in ("http", "https") else ""
+
+
+def _within_limit(entries: Iterable[Entry]) -> Iterator[Entry]:
+    counts = {True: 0, False: 0}
+    for entry in entries:
+        counts[has_failed := bool(error_of(entry))] += 1
+        if counts[has_failed] <= MAX_ROWS:
+            yield entry

@@ -1,0 +1,96 @@
+"""Writes the table. No text in it can run as a formula."""
+
+import csv
+import json
+import logging
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import IO, Any
+
+from intarsia_pipelines.runs.rows import cell_text
+
+log = logging.getLogger(__name__)
+
+MAX_XLSX_ROWS = 2**20 - 1
+MAX_XLSX_CELL = 32_767
+
+Records = Iterable[dict[str, Any]]
+
+_FORMULA = re.compile(r"[\t\r]|[\s\0-\x1f\u200b\ufeff]*[=+\-@＝＋－＠]")
+_NUMBER = re.compile(r"[+-]?([0-9]+([.,][0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
+# Where lists are separated by semicolons, Excel splits a line at them whatever the quotes say.
+_INNER_FORMULA = re.compile(r'(?<=[;\t])(?=[=+\-@]|"=)|(?<=[\r\n])(?="?=)')
+_NOT_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+# JSON leaves these bare, and some readers end a line at them.
+_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+
+
+def open_text(path: Path) -> IO[str]:
+    return path.open("w", encoding="utf-8", errors="backslashreplace", newline="")
+
+
+def write_jsonl(path: Path, columns: list[str], records: Records) -> None:
+    with open_text(path) as file:
+        for record in records:
+            file.write(json.dumps(record, ensure_ascii=False).translate(_LINE_BREAKS) + "\n")
+
+
+def write_csv(path: Path, columns: list[str], records: Records) -> None:
+    with open_text(path) as file:
+        writer = csv.writer(file)
+        writer.writerow(map(_csv_cell, columns))
+        writer.writerows([_csv_cell(record[column]) for column in columns] for record in records)
+
+
+def write_xlsx(path: Path, columns: list[str], records: Records) -> None:
+    from openpyxl import Workbook
+    from openpyxl.cell import WriteOnlyCell
+    from openpyxl.styles import Font
+    from openpyxl.utils import get_column_letter
+
+    book = Workbook(write_only=True)
+    sheet = book.create_sheet("Results")
+    sheet.freeze_panes = "A2"
+    for number, name in enumerate(columns, 1):
+        sheet.column_dimensions[get_column_letter(number)].width = 70 if "answer" in name else 22
+    num_cut = 0
+
+    def text_cell(value: Any) -> Any:
+        nonlocal num_cut
+        text = _NOT_XML.sub("\ufffd", cell_text(value))
+        num_cut += len(text) > MAX_XLSX_CELL
+        cell: Any = WriteOnlyCell(sheet, text[:MAX_XLSX_CELL])
+        cell.data_type = "s"
+        if _FORMULA.match(text):
+            cell.quotePrefix = True  # so that it stays text when someone edits it
+        return cell
+
+    header = [text_cell(name) for name in columns]
+    for cell in header:
+        cell.font = Font(bold=True)
+    sheet.append(header)
+    for record in records:
+        values = (record[column] for column in columns)
+        sheet.append([value if _fits_a_number_cell(value) else text_cell(value) for value in values])
+    book.save(path)
+    if num_cut:
+        log.warning("%d cells were cut to Excel's %d characters; JSONL keeps all", num_cut, MAX_XLSX_CELL)
+
+
+WRITERS: dict[str, Callable[[Path, list[str], Records], None]] = {
+    ".jsonl": write_jsonl,
+    ".csv": write_csv,
+    ".xlsx": write_xlsx,
+}
+
+
+def _csv_cell(value: Any) -> str:
+    text = cell_text(value)
+    guard = "'" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else ""
+    return guard + _INNER_FORMULA.sub("'", text).replace("\0", "\ufffd")
+
+
+def _fits_a_number_cell(value: Any) -> bool:
+    """Excel keeps 15 digits, which would spoil a long code."""
+    return value is None or isinstance(value, float) or (isinstance(value, int) and abs(value) < 10**15)

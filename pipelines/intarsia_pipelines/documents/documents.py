@@ -1,0 +1,97 @@
+"""The files to convert: their pages, and the names that their outputs take."""
+
+import sys
+import unicodedata
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+
+from intarsia.errors import ImageError, InvalidRequest
+from intarsia_media.pages import parse_pages, select_pages
+from intarsia_pipelines.documents.options import Options
+from intarsia_pipelines.documents.pages import Pages
+from intarsia_pipelines.runs.files import hash_of, stamp_of
+from intarsia_pipelines.runs.folders import matching_rows
+from intarsia_pipelines.runs.journal import Journal
+from intarsia_pipelines.runs.rows import is_url
+
+PICTURES_ENDING = "_pictures"  # of the folder beside an output
+_OWN_PICTURE = f"*{PICTURES_ENDING}/page-*-at-*.png"
+_MAX_STEM_BYTES = 220  # a file's name has 255, with its endings
+
+
+@dataclass(eq=False)
+class Document:
+    label: str  # its path, as the user spelt it
+    path: Path
+    name: str = ""  # the output's stem
+    stamp: str = ""
+    content_hash: str = ""
+    pages: list[int] = field(default_factory=list)  # [0] for a single picture
+    error: str = ""
+    positions: range = range(0)  # of its pages in the journal
+
+    def unchanged_path(self) -> Path:
+        if stamp_of(self.path) != self.stamp:
+            raise ImageError("the file has changed or gone since this run began")
+        return self.path
+
+
+def find_documents(options: Options, page_ranges: str, pages: Pages, journal: Journal) -> list[Document]:
+    if urls := list(filter(is_url, options.inputs)):
+        raise InvalidRequest(f"{urls[0][:200]} is a URL; download it, and name the file")
+    out, found = options.out.resolve(), {}
+    for row in matching_rows(options.inputs):
+        path = Path(row.image).parent.resolve() / Path(row.image).name
+        if not (path.parent.parent == out and path.match(_OWN_PICTURE)):
+            found[path] = Document(row.image, path)
+    if not found:
+        raise InvalidRequest(f"{', '.join(options.inputs)[:200]} has no PDFs or images")
+    documents, position, ranges = list(found.values()), 1, parse_pages(page_ranges)
+    for document in documents:
+        try:
+            num_pages = _survey(document, pages, journal)
+            document.pages = sorted(set(select_pages(ranges, num_pages, sys.maxsize))) if num_pages else [0]
+        except ImageError as error:
+            document.error = error.message
+        except OSError as error:
+            document.error = f"cannot read it: {error.strerror}"
+        document.positions = range(position, position := position + len(document.pages))
+    _name([document for document in documents if not document.error], journal)
+    return documents
+
+
+def _survey(document: Document, pages: Pages, journal: Journal) -> int:
+    """Its number of pages. A file that has not changed since the last run is not opened."""
+    if not document.path.is_file():  # opening a pipe would wait for ever
+        raise ImageError("it is not a file")
+    fact, document.stamp = f"file:{document.path.as_uri()}", stamp_of(document.path)
+    known = journal.get(fact)
+    if not known or known[0] != document.stamp:
+        known = [document.stamp, hash_of(document.path), pages.count(document.path)]
+        journal.set(fact, known)
+    document.content_hash = known[1]
+    return int(known[2])
+
+
+def _name(documents: list[Document], journal: Journal) -> None:
+    """A name stays with the file that first took it, in later runs too. Others get NAME-2 and so on."""
+
+    def take(document: Document, name: str) -> bool:
+        # Names that differ only in case or accents' encoding are one file on macOS and Windows.
+        fact = "name:" + ascii(unicodedata.normalize("NFC", name).casefold())
+        path, content_hash = journal.get(fact, (str(document.path), ""))
+        has_moved = content_hash == document.content_hash and not stamp_of(Path(path))
+        if path != str(document.path) and not has_moved:
+            return False
+        journal.set(fact, (str(document.path), document.content_hash))
+        document.name = name
+        return True
+
+    with journal.transaction():
+        for document in [each for each in documents if not take(each, _stem(each))]:
+            next(number for number in count(2) if take(document, f"{_stem(document)}-{number}"))
+
+
+def _stem(document: Document) -> str:
+    return document.path.stem.encode(errors="replace")[:_MAX_STEM_BYTES].decode(errors="ignore")

@@ -1,0 +1,1 @@
+"""What all jobs share: the journal, feeding a fleet, and resuming."""

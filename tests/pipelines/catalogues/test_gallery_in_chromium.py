@@ -1,0 +1,127 @@
+"""The gallery, opened as a file in a real browser."""
+
+import asyncio
+import json
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+from playwright.sync_api import expect
+
+from intarsia_pipelines.catalogues.gallery import Gallery
+from intarsia_pipelines.catalogues.questions import TableQuestions
+from intarsia_pipelines.runs.journal import Answer, Entry
+from testbed.vision import picture
+from tests.pipelines.catalogues.batch_inputs import SETTINGS, draw_pdf, options_for, read
+from tests.support.browser import PHONE, chromium, small_targets, watched_page
+
+pytestmark = pytest.mark.slow
+
+MARKUP = '</script><!--<script>alert(1)</script><img src=x onerror="y">'
+FIELDS = {
+    "kind": "string",
+    "kind_probability": "number",
+    "total": "number",
+    "note": "string",
+    "tags": "array",
+}
+SCHEMA = json.dumps({"type": "object", "properties": {name: {"type": kind} for name, kind in FIELDS.items()}})
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser, tmp_path):
+    with watched_page(browser, tmp_path.as_uri()) as page:
+        yield page
+
+
+def open_gallery(page, folder, cells, answers, **options):
+    (folder / "in.jsonl").write_text("\n".join(map(json.dumps, cells)))
+    source, rows = read(folder / "in.jsonl", **options)
+    options = options_for(folder / "in.jsonl", out=folder / "out.jsonl", **options)
+    entries = [
+        Entry(n, "", row, {0: answer}) for n, (row, answer) in enumerate(zip(rows, answers, strict=True), 1)
+    ]
+    tally = SimpleNamespace(total=len(rows), failed=sum(bool(answer.error) for answer in answers))
+    gallery = Gallery(TableQuestions(source, options, SETTINGS), options, SETTINGS)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(asyncio.run, gallery.write(folder / "out.html", entries, tally)).result()
+    page.goto((folder / "out.html").as_uri())
+
+
+def test_pictures_open_large_and_long_answers_can_be_read_whole(page, tmp_path):
+    name, long = "a #1 100%.png", "\n".join(f"Line {number}" for number in range(80))
+    picture(0, (2000, 1000)).save(tmp_path / name)
+    draw_pdf(tmp_path / "b.pdf", 1)
+    cells = [{"image": name}, {"image": "b.pdf", "id": MARKUP, "prompt": MARKUP}, {"image": "gone.png"}]
+    open_gallery(page, tmp_path, cells, [Answer(long, "length"), Answer(MARKUP), Answer(error=MARKUP)])
+    viewer, stage = page.get_by_role("dialog"), page.locator("#stage img")
+    expect(page.get_by_role("button", name="Read all")).to_have_count(1)
+    page.get_by_role("button", name="Read all").click()
+    expect(stage).to_have_js_property("naturalWidth", 2000)
+    assert stage.bounding_box()["width"] > 700
+    expect(viewer.locator("p")).to_have_text(f"{long}cut")
+    viewer.get_by_text("cut").scroll_into_view_if_needed()
+    expect(viewer.get_by_text("cut")).to_be_in_viewport()
+    page.keyboard.press("ArrowRight")
+    expect(viewer.locator("bdi, h3, p")).to_have_text([MARKUP] * 3)
+    expect(stage).to_have_js_property("naturalWidth", 128)
+    page.keyboard.press("Escape")
+    expect(page.get_by_role("button", name=f"Open {MARKUP}")).to_be_focused()
+    page.get_by_label("Search").fill("b.pdf")  # a row that its id names
+    expect(page.locator("article bdi")).to_have_text([MARKUP])
+    page.get_by_label("Search").clear()
+    page.get_by_label("Rows").select_option("Failed (1)")
+    expect(page.locator("article .error")).to_have_text([MARKUP])
+
+    (tmp_path / name).unlink()  # as when the gallery is sent to somebody
+    page.set_viewport_size(PHONE)
+    page.reload()
+    page.get_by_role("button", name="Filters").click()
+    page.get_by_role("button", name=f"Open {name}").press("Enter")
+    expect(stage).to_have_js_property("naturalWidth", 1280)
+    assert not small_targets(page, 40)
+    assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
+
+
+def test_every_row_is_searched_filtered_and_sorted_though_few_are_cards(page, tmp_path):
+    def fields(n):
+        found = {"kind": ["cat", "dog"][n % 2], "kind_probability": 0.5 + abs(n - 150) / 400, "total": n - 1}
+        return found | {"note": f"Café no{n}x", "tags": ["old", "red"][: n % 3]}
+
+    cells = [{"image": f"{n}.png", "shop": f"shop {n // 100}"} for n in range(1, 201)]
+    open_gallery(page, tmp_path, cells, [Answer(json.dumps(fields(n))) for n in range(1, 201)], schema=SCHEMA)
+    names, count = page.locator("article bdi"), page.locator("#count")
+    assert 0 < names.count() < 100
+    page.keyboard.press("/")
+    page.keyboard.type("NO199X cafe")
+    expect(names).to_have_text(["199.png"])
+    page.get_by_role("button", name="Clear").click()
+    page.get_by_label("kind", exact=True).select_option("dog (100)")
+    page.get_by_label("shop", exact=True).select_option("shop 0 (99)")
+    expect(count).to_have_text("50 of 200")
+    page.get_by_label("total from").fill("0")
+    page.get_by_label("total to").fill("10")
+    expect(names).to_have_text([f"{n}.png" for n in (1, 3, 5, 7, 9, 11)])
+    page.get_by_label("tags", exact=True).select_option("red (67)")
+    expect(names).to_have_text(["5.png", "11.png"])
+    page.get_by_label("note", exact=True).fill("no11")
+    expect(names).to_have_text(["11.png"])
+    page.get_by_label("note", exact=True).fill("absent")
+    expect(page.get_by_text("No row matches.")).to_be_visible()
+
+    page.get_by_role("button", name="Clear").click()
+    page.get_by_label("Order").select_option("Least sure first")
+    expect(names.first).to_have_text("150.png")
+    expect(page.locator("article dd").first).to_have_text("cat50%")
+    page.get_by_label("Order").select_option("total, highest first")
+    expect(names.first).to_have_text("200.png")
+    while (made := names.count()) < 200:
+        page.locator("#end").evaluate("end => end.scrollIntoView()")
+        expect(names).not_to_have_count(made)
+    expect(names.last).to_have_text("1.png")
