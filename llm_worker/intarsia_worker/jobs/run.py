@@ -11,6 +11,7 @@ from intarsia.jobs.builder import validate_job
 from intarsia.jobs.formats import parse_stored
 from intarsia.jobs.results import Choice, Result
 from intarsia.queue.consumer import Lease
+from intarsia.schemas.repair import enforceable_schema
 from intarsia.telemetry import tracing
 from intarsia.transport.rpc import error_message
 from intarsia.v1.common_pb2 import PRIORITY_BATCH
@@ -23,7 +24,6 @@ from intarsia_worker.jobs.shaping import answer_shape, strips_first_space
 from intarsia_worker.text.answer_grammar import answer_grammar
 from intarsia_worker.text.answer_shape import AnswerShape
 from intarsia_worker.text.grammar import Grammar
-from intarsia_worker.text.schema_repair import enforceable_schema
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from intarsia.errors import InvalidRequest
+from intarsia.schemas.shape import MAX_FORCED_BYTES, MAX_WIDTH
 from intarsia.tensors import IntArray
-from intarsia_worker.text.schema_shape import MAX_FORCED_BYTES, MAX_WIDTH
 from intarsia_worker.text.tags import literal
 
 MAX_TEXT_BYTES = 1024  # of an answer that is forced whole

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from intarsia.errors import InvalidRequest
+from intarsia.schemas.shape import Node, subschemas
 from intarsia_pipelines.catalogues.values import alternatives, is_printed, loosened, types_of
 from intarsia_pipelines.runs.rows import cell_text
-from intarsia_worker.text.schema_shape import Node, subschemas
 
 log = logging.getLogger(__name__)
 

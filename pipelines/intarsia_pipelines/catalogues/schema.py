@@ -55,7 +55,7 @@ def _check_enforceable(text: str) -> None:
     """Here, since otherwise every row would fail alike."""
     from llguidance import LLMatcher
 
-    from intarsia_worker.text.schema_repair import enforceable_schema
+    from intarsia.schemas.repair import enforceable_schema
 
     text, unenforced = enforceable_schema(text)
     if unenforced:

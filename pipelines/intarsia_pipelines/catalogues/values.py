@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
 
+from intarsia.schemas.shape import Node, resolve, subschemas
 from intarsia_pipelines.catalogues.printed import NUMBER_PATTERN, Conventions, Unclear
-from intarsia_worker.text.schema_shape import Node, resolve, subschemas
 
 MAX_DATE_LENGTH = 48
 # Room for the token that passes `maxLength`, which shows that the model had more to say.

@@ -8,6 +8,7 @@ from typing import Any
 from llguidance import LLMatcher
 
 from intarsia.errors import InvalidRequest
+from intarsia.schemas.repair import repair
 from intarsia.v1.jobs_pb2 import Tool
 from intarsia_worker.text.calls.parameters import (
     AFTER_KEY,
@@ -18,7 +19,6 @@ from intarsia_worker.text.calls.parameters import (
     parameters_of,
 )
 from intarsia_worker.text.grammar import json_schema_in_lark
-from intarsia_worker.text.schema_repair import repair
 from intarsia_worker.text.tags import literal
 
 MAX_LOOSENED_PROPERTIES = 64  # each is compiled on its own, to find those at fault

@@ -7,7 +7,7 @@ from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer
 
-from intarsia_worker.text.schema_shape import resolve
+from intarsia.schemas.shape import resolve
 
 PARAMETER, AFTER_KEY, END_PARAMETER = "<parameter=", ">\n", "\n</parameter>\n"
 KEY = r'[^<>\n"\\]+'

@@ -15,9 +15,9 @@ import pytest
 from llguidance import LLTokenizer
 
 from intarsia.errors import InvalidRequest
+from intarsia.schemas.patterns import enforceable_patterns
+from intarsia.schemas.repair import enforceable_schema
 from intarsia_worker.text.grammar import Grammar
-from intarsia_worker.text.patterns import enforceable_patterns
-from intarsia_worker.text.schema_repair import enforceable_schema
 
 BYTES = LLTokenizer("byte")
 CLOSERS = list(b'"]}')

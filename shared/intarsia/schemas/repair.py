@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from llguidance import LLMatcher
 
 from intarsia.errors import InvalidRequest
-from intarsia_worker.text.patterns import enforceable_patterns
-from intarsia_worker.text.schema_shape import Node, check_fixed_text, check_width, resolve, subschemas
+from intarsia.schemas.patterns import enforceable_patterns
+from intarsia.schemas.shape import Node, check_fixed_text, check_width, resolve, subschemas
 
 _FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
 # Any string will do for these.
