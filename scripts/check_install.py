@@ -24,15 +24,15 @@ SAMPLE = ROOT / "docs" / "images" / "sample.png"
 QUESTION, ANSWER = "What colour is the house?", "red"
 TEST_TOOLS = ["pytest", "pytest-asyncio", "pytest-timeout", "hypothesis", "openai", "trustme"]
 SUBSET = [
-    "tests/cli/batch/test_batch_reading.py",
+    "tests/pipelines/catalogues/test_batch_reading.py",
     "tests/cli/test_flags.py",
     "tests/deploy/test_redis_urls.py",
     "tests/deploy/test_traces.py",
     "tests/worker/text/test_prompts.py",
     "tests/gateway/openai/test_chat_completions.py",
     "tests/gateway/openai/test_files_and_batches.py",
-    "tests/vision/loading/test_image_decoding.py",
-    "tests/vision/loading/test_pdf_pages.py",
+    "tests/media/test_image_decoding.py",
+    "tests/media/test_pdf_pages.py",
     "tests/vision/encoders/test_native_tower.py",
     "tests/shared/client/test_client.py",
 ]

@@ -1,7 +1,7 @@
 """Ordinary inputs that have broken other servers, through HTTP on the shared tiny stack.
 
 An awkward image must give the tokens and log probabilities of its clean equivalent.
-`pytest tests/vision/loading -k row_07` runs one case at every level.
+`pytest tests/media -k row_07` runs one case at every level.
 test_field_cases_cramped.py has the rest.
 """
 
