@@ -1,15 +1,10 @@
 """What the fleet is told about a model. None of it needs the model to be loaded."""
 
-import hashlib
 from typing import Any
 
+from intarsia_runtime.models import model_fingerprint
 from intarsia_runtime.models.base import Family
-from intarsia_worker.text.template import ChatTemplate, template_source
-
-
-def model_fingerprint(family: Family) -> str:
-    """Of the weights, the configuration and the chat template in use."""
-    return hashlib.sha256(f"{family.checkpoint.fingerprint} {template_source(family)}".encode()).hexdigest()
+from intarsia_worker.text.template import ChatTemplate
 
 
 def model_facts(family: Family) -> dict[str, Any]:

@@ -29,22 +29,11 @@ _CONTINUE_HERE = "\udffe"
 MAX_IGNORED_VARIABLES = 64  # that are named
 
 
-def template_source(family: Family) -> str:
-    if (path := family.checkpoint.template_file) is None:
-        return family.chat_template()
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise ConfigError(
-            f"cannot read {path} (--chat-template): {getattr(error, 'strerror', error)}"
-        ) from None
-
-
 class ChatTemplate:
     def __init__(self, family: Family, control_tokens: Mapping[str, ControlToken]) -> None:
         self._family = family
         try:
-            environment, source = template_environment(), template_source(family)
+            environment, source = template_environment(), family.chat_template()
             self._template = environment.from_string(source)
             read_names = meta.find_undeclared_variables(environment.parse(source))
         except TemplateError as error:

@@ -12,7 +12,6 @@ from llguidance import LLTokenizer
 from intarsia.errors import ConfigError
 from intarsia_runtime.checkpoints.vocabulary import open_tokenizer
 from intarsia_runtime.models.base import Family
-from intarsia_worker.text.template import template_source
 from intarsia_worker.text.tokenizer import ControlToken, Tokenizer
 
 # Byte-level vocabularies spell printable bytes as themselves, and the rest from U+0100 on.
@@ -107,7 +106,7 @@ class JsonTokenizer(Tokenizer):
 
 def _ordinary_tag_ids(family: Family, added: dict[int, tokenizers.AddedToken]) -> set[int]:
     """Tags that shape a chat, though not marked special. Answers show them; users cannot type them."""
-    written = _CHAT_TAGS + template_source(family)
+    written = _CHAT_TAGS + family.chat_template()
     return {
         token_id
         for token_id, token in added.items()

@@ -18,8 +18,7 @@ def fingerprint_of(settings: Settings) -> str:
     if names_fleet(settings):
         offer = asyncio.run(fleet_offers(settings)).models.get(settings.model)
         return str(offer.facts.get("fingerprint", "")) if offer else ""
-    from intarsia_runtime.models import load_family
-    from intarsia_worker.facts import model_fingerprint
+    from intarsia_runtime.models import load_family, model_fingerprint
 
     try:
         return model_fingerprint(load_family(settings))

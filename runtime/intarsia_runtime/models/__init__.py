@@ -1,5 +1,6 @@
 """The model families, and how a model's name becomes one of them."""
 
+import hashlib
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -42,6 +43,11 @@ def load_family(settings: ModelSettings, latest: bool = False) -> Family:
         return _family_class(settings.model, checkpoint.config)(checkpoint)
     except KeyError as error:
         raise ConfigError(f"the configuration of {settings.model} lacks {error}") from None
+
+
+def model_fingerprint(family: Family) -> str:
+    """Of the weights, the configuration and the chat template in use."""
+    return hashlib.sha256(f"{family.checkpoint.fingerprint} {family.chat_template()}".encode()).hexdigest()
 
 
 def _open_checkpoint(settings: ModelSettings, latest: bool, may_be_adapter: bool = True) -> Checkpoint:

@@ -233,7 +233,16 @@ class Family(ABC):
         """Width and height of a few valid pieces, for exports and self-checks."""
 
     def chat_template(self) -> str:
-        """Jinja source."""
+        """Jinja source: that of `--chat-template`, or else the model's own."""
+        if (path := self.checkpoint.template_file) is None:
+            return self._own_template()
+        try:
+            return path.read_text(encoding="utf-8-sig")
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", error)
+            raise ConfigError(f"cannot read {path} (--chat-template): {reason}") from None
+
+    def _own_template(self) -> str:
         if template := self.checkpoint.chat_template():
             return template
         raise ConfigError(f"the model in {self.checkpoint.folder} has no chat template (chat_template.jinja)")

@@ -107,7 +107,7 @@ class QwenVL(Family):
         self._scales_base: bool = config.get("use_dynamic_ntk", True)
         self._scales_queries: bool = config.get("use_logn_attn", True)
 
-    def chat_template(self) -> str:
+    def _own_template(self) -> str:
         return _CHAT_TEMPLATE
 
     def decoder_weights(self) -> Iterator[tuple[str, NDArray[Any]]]:
