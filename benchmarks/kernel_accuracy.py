@@ -22,11 +22,11 @@ from intarsia.v1.jobs_pb2 import Chat, Message, Part
 from intarsia.v1.vision_pb2 import ImageLayout
 from intarsia_runtime.models import load_family
 from intarsia_runtime.models.base import Family
+from intarsia_runtime.tokenizers import load_tokenizer
 from intarsia_vision.encoders import open_encoder
 from intarsia_vision.encoders.base import Encoder, stack_inputs
 from intarsia_vision.resolving.preprocess import cut_pieces
 from intarsia_worker.runners import Runner, open_runner
-from intarsia_worker.text import load_tokenizer
 from intarsia_worker.text.renderer import PromptRenderer
 
 QUESTION = "Describe this image in detail."

@@ -19,6 +19,7 @@ from intarsia.transport.connections import cache_redis, check, queue_redis
 from intarsia.transport.fleet import Announcer, process_id
 from intarsia.transport.vision_pool import VisionPool
 from intarsia_runtime.models import load_family
+from intarsia_runtime.tokenizers import load_tokenizer
 from intarsia_worker.engine.paged import PagedEngine
 from intarsia_worker.engine.protocol import Engine
 from intarsia_worker.facts import model_facts
@@ -26,7 +27,6 @@ from intarsia_worker.jobs.held_embeddings import HeldEmbeddings, max_embedding_b
 from intarsia_worker.jobs.lease_keeper import LeaseKeeper
 from intarsia_worker.jobs.loop import JobLoop
 from intarsia_worker.jobs.services import Services
-from intarsia_worker.text import load_tokenizer
 from intarsia_worker.text.renderer import PromptRenderer
 
 log = logging.getLogger(__name__)

@@ -30,9 +30,9 @@ async def inspect_models(nursery: Nursery, settings: Settings, models: Sequence[
 
 def _facts(settings: Settings) -> dict[str, Any]:
     from intarsia_runtime.models import load_family
+    from intarsia_runtime.tokenizers import load_tokenizer
     from intarsia_worker.facts import model_facts
     from intarsia_worker.runners.estimates import expected_max_model_len
-    from intarsia_worker.text import load_tokenizer
     from intarsia_worker.text.renderer import PromptRenderer
 
     family = load_family(settings)

@@ -9,7 +9,7 @@ from PIL import Image
 
 from intarsia.settings import Settings
 from intarsia_runtime.models import load_family
-from intarsia_worker.text import load_tokenizer
+from intarsia_runtime.tokenizers import load_tokenizer
 from tests.media.samples import data_url, save
 from tests.support import oracle
 

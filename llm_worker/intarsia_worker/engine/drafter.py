@@ -4,8 +4,8 @@ Guesses come from a reference text while the answer copies it. Otherwise they co
 followed the last few tokens before may follow them again.
 """
 
-from intarsia_worker.engine.reference import Follower, Reference, leading_space
-from intarsia_worker.text.tokenizer import Tokenizer
+from intarsia_runtime.tokenizers.base import Tokenizer
+from intarsia_worker.engine.source_text import Follower, Reference, leading_space
 
 MATCH_TOKENS = 3
 MAX_SHAPE_TOKENS = 24

@@ -7,18 +7,18 @@ from itertools import accumulate, count
 from intarsia.errors import IntarsiaError
 from intarsia.tensors import IntArray
 from intarsia.v1.jobs_pb2 import Logprob, Logprobs, Sampling, Tokens
+from intarsia_runtime.tokenizers.base import Tokenizer
 from intarsia_worker.engine.drafter import Drafter
 from intarsia_worker.engine.penalties import Penalties
 from intarsia_worker.engine.prompt import Prompt
-from intarsia_worker.engine.reference import Reference
 from intarsia_worker.engine.repeats import Repeats
 from intarsia_worker.engine.sampler import Draw, Sampled
 from intarsia_worker.engine.sequence import Sequence
+from intarsia_worker.engine.source_text import Reference
 from intarsia_worker.text.answer_parser import AnswerParser
 from intarsia_worker.text.answer_shape import AnswerShape
 from intarsia_worker.text.detokenizer import Detokenizer
 from intarsia_worker.text.grammar import Grammar
-from intarsia_worker.text.tokenizer import Tokenizer
 
 
 class Generation:

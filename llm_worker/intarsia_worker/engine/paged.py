@@ -15,12 +15,12 @@ from intarsia.settings import Settings
 from intarsia.telemetry.metrics import Metrics
 from intarsia.v1.jobs_pb2 import Tokens
 from intarsia_runtime.models.base import Family
+from intarsia_runtime.tokenizers.base import Tokenizer
 from intarsia_worker.engine.generation import Generation
 from intarsia_worker.engine.protocol import Limits, Progress, Request
-from intarsia_worker.engine.reference import Reference
+from intarsia_worker.engine.source_text import Reference
 from intarsia_worker.engine.stepper import Stepper
 from intarsia_worker.runners import open_runner
-from intarsia_worker.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -7,11 +7,11 @@ from intarsia.store.embeddings import EmbeddingStore
 from intarsia.telemetry.metrics import Metrics
 from intarsia.transport.vision_pool import VisionPool
 from intarsia_runtime.models.base import Family
+from intarsia_runtime.tokenizers.base import Tokenizer
 from intarsia_worker.engine.protocol import Engine
 from intarsia_worker.jobs.held_embeddings import HeldEmbeddings
 from intarsia_worker.jobs.lease_keeper import LeaseKeeper
 from intarsia_worker.text.renderer import PromptRenderer
-from intarsia_worker.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

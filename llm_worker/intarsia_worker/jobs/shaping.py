@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from intarsia.v1.jobs_pb2 import Chat, Job
+from intarsia_runtime.tokenizers.base import Tokenizer
 from intarsia_worker.text.answer_shape import AnswerShape, Thinking
 from intarsia_worker.text.calls.arguments import arguments_of
 from intarsia_worker.text.calls.prompting import callable_tools, must_call
 from intarsia_worker.text.tags import END_THINK, THINK, Tags
 from intarsia_worker.text.template import ChatTemplate
-from intarsia_worker.text.tokenizer import Tokenizer
 
 MAX_CALLS = 64  # in one answer
 

@@ -2,11 +2,11 @@
 
 import json
 
+from intarsia_runtime.tokenizers.base import Tokenizer
 from intarsia_worker.text.answer_shape import AnswerShape, Thinking
 from intarsia_worker.text.calls.arguments import SHARED_RULES
 from intarsia_worker.text.grammar import Grammar, json_schema_in_lark
 from intarsia_worker.text.tags import END_THINK, THINK, literal
-from intarsia_worker.text.tokenizer import Tokenizer
 
 _GAP = r"/\n{1,2}/?"  # between a thought and what is held to a schema
 

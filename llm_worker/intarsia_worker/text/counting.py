@@ -1,7 +1,7 @@
 """Tokenises one prompt's text, and gives up on one that is far too long for the model."""
 
 from intarsia.errors import PromptTooLong
-from intarsia_worker.text.tokenizer import Tokenizer
+from intarsia_runtime.tokenizers.base import Tokenizer
 
 # A tokenizer takes about 300 bytes of memory for each character that it is given at once.
 SLICE_CHARACTERS = 16384

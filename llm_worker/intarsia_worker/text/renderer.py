@@ -8,9 +8,9 @@ from intarsia.spans import encode_span
 from intarsia.v1.common_pb2 import ImageSource
 from intarsia.v1.jobs_pb2 import Chat
 from intarsia_runtime.models.base import Family
+from intarsia_runtime.tokenizers.base import Tokenizer
 from intarsia_worker.text.counting import CountingEncoder
 from intarsia_worker.text.template import TOKEN_BREAK, ChatTemplate
-from intarsia_worker.text.tokenizer import Tokenizer
 
 # Qwen-VL's own code reads no longer URL out of a span. Each span's source carries the real URL anyway.
 MAX_SPAN_URL_BYTES = 254

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable
 
-from intarsia_worker.text.tokenizer import Tokenizer
+from intarsia_runtime.tokenizers.base import Tokenizer
 
 THINK, END_THINK = "<think>", "</think>"
 

@@ -14,12 +14,12 @@ from intarsia.v1.common_pb2 import ImageSource
 from intarsia.v1.jobs_pb2 import Chat, Message, Part
 from intarsia_runtime.checkpoints.vocabulary import special_token_texts
 from intarsia_runtime.models.base import Family
+from intarsia_runtime.tokenizers.base import ControlToken
 from intarsia_worker.text.arrangements import TemplateMessage, arrangements, first_dropped
 from intarsia_worker.text.calls.formats import find_tool_support
 from intarsia_worker.text.calls.prompting import fitted_to_template
 from intarsia_worker.text.jinja_dialect import template_environment
 from intarsia_worker.text.thoughts import with_thinking_closed, with_thought_apart, writes_thoughts
-from intarsia_worker.text.tokenizer import ControlToken
 
 # No valid text holds a lone surrogate, so these cannot collide with anything that a user sends.
 _FIRST_DISGUISE = 0xD800

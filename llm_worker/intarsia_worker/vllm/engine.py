@@ -11,6 +11,7 @@ from intarsia.settings import Settings
 from intarsia.telemetry.metrics import Metrics
 from intarsia.v1.jobs_pb2 import Tokens
 from intarsia_runtime.models.base import Family
+from intarsia_runtime.tokenizers.base import Tokenizer
 from intarsia_worker.engine.generation import Generation
 from intarsia_worker.engine.paged import (
     BASE_INTERVAL_SECONDS,
@@ -19,7 +20,6 @@ from intarsia_worker.engine.paged import (
 )
 from intarsia_worker.engine.protocol import Limits, Progress, Request
 from intarsia_worker.engine.sampler import Sampled
-from intarsia_worker.text.tokenizer import Tokenizer
 from intarsia_worker.vllm.choice import MAX_BIASES, ChoiceRun
 from intarsia_worker.vllm.model import ServedModel
 from intarsia_worker.vllm.server import VllmServer

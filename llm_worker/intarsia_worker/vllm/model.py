@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 from intarsia.errors import ConfigError, IntarsiaError, Unavailable
 from intarsia_runtime.models.base import Family
 from intarsia_runtime.models.qwen2_vl.facts import Qwen2VL
+from intarsia_runtime.tokenizers.base import Tokenizer
 from intarsia_worker.engine.prompt import Prompt
 from intarsia_worker.engine.sampler import Sampled
 from intarsia_worker.engine.sequence import Slot
-from intarsia_worker.text.tokenizer import Tokenizer
 from intarsia_worker.vllm.routes import GridPrompts, Route, SplicedPrompts
 from intarsia_worker.vllm.server import Json, VllmServer
 

@@ -13,7 +13,7 @@ from intarsia.v1.common_pb2 import DETAIL_HIGH, ImageSource
 from intarsia.v1.jobs_pb2 import Chat, Message, Part
 from intarsia_runtime.models import load_family
 from intarsia_runtime.models.base import Resize
-from intarsia_worker.text import load_tokenizer
+from intarsia_runtime.tokenizers import load_tokenizer
 from intarsia_worker.text.renderer import PromptRenderer
 from testbed.tiny_models import tiny_checkpoint
 from tests.support.oracle import parts_of

@@ -16,10 +16,10 @@ from intarsia.v1.jobs_pb2 import Chat, Message, Part
 from intarsia.v1.vision_pb2 import ImageLayout, Piece
 from intarsia_runtime.models.base import Clip
 from intarsia_runtime.models.idefics3.facts import _in_words
+from intarsia_runtime.tokenizers import load_tokenizer
 from intarsia_vision.resolving.planning import Planner
 from intarsia_vision.resolving.preprocess import cut_from_frames
 from intarsia_vision.resolving.video_planning import VideoPlanner
-from intarsia_worker.text import load_tokenizer
 from intarsia_worker.text.renderer import PromptRenderer
 from testbed.tiny_models import tiny_checkpoint
 from testbed.videos import numbered_video

@@ -8,13 +8,13 @@ from intarsia.settings import load_settings
 from intarsia.telemetry.metrics import Metrics
 from intarsia.v1.jobs_pb2 import Sampling
 from intarsia_runtime.models import load_family
+from intarsia_runtime.tokenizers import load_tokenizer
 from intarsia_worker.engine.drafter import MAX_GROWTH, Drafter
 from intarsia_worker.engine.generation import Generation
 from intarsia_worker.engine.prompt import Prompt
-from intarsia_worker.engine.reference import Reference
+from intarsia_worker.engine.source_text import Reference
 from intarsia_worker.engine.stepper import Stepper
 from intarsia_worker.runners import open_runner
-from intarsia_worker.text import load_tokenizer
 
 HOSTILE = [
     "",

@@ -12,12 +12,12 @@ from intarsia.telemetry.metrics import Metrics
 from intarsia.v1.jobs_pb2 import Sampling
 from intarsia_runtime.kernels.targets import host_targets
 from intarsia_runtime.models import load_family
+from intarsia_runtime.tokenizers import load_tokenizer
 from intarsia_worker.engine.generation import Generation
 from intarsia_worker.engine.prompt import Prompt
 from intarsia_worker.engine.sequence import Slot
 from intarsia_worker.engine.stepper import Stepper
 from intarsia_worker.runners import open_runner
-from intarsia_worker.text import load_tokenizer
 from intarsia_worker.text.grammar import Grammar
 from testbed.tiny_models import tiny_checkpoint
 

@@ -4,11 +4,11 @@ from intarsia.settings import load_settings
 from intarsia.telemetry.metrics import Metrics
 from intarsia.v1.jobs_pb2 import Sampling
 from intarsia_runtime.models import load_family
+from intarsia_runtime.tokenizers import load_tokenizer
 from intarsia_worker.engine.paged import PagedEngine
 from intarsia_worker.engine.prompt import Prompt
 from intarsia_worker.engine.protocol import Request
 from intarsia_worker.engine.sequence import Slot
-from intarsia_worker.text import load_tokenizer
 
 
 class SteppedByHand(PagedEngine):

@@ -10,10 +10,10 @@ from intarsia.v1.jobs_pb2 import Event, Job, Started, Tokens
 from intarsia_gateway.http.submitting import Accepted
 from intarsia_gateway.openai.chunks import ChunkEncoder
 from intarsia_runtime.models import load_family
+from intarsia_runtime.tokenizers import load_tokenizer
 from intarsia_worker.engine.protocol import Progress
 from intarsia_worker.jobs.held_embeddings import HeldEmbeddings
 from intarsia_worker.jobs.run import JobRun
-from intarsia_worker.text import load_tokenizer
 from testbed.tiny_models import tiny_checkpoint
 
 STARTED = Event(format_version=1, started=Started(prompt_tokens=9, image_tokens=4))

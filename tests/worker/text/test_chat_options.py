@@ -11,7 +11,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from intarsia.errors import InvalidRequest
 from intarsia.spans import find_spans
 from intarsia.v1.jobs_pb2 import Chat
-from intarsia_worker.text import load_tokenizer
+from intarsia_runtime.tokenizers import load_tokenizer
 from intarsia_worker.text.renderer import PromptRenderer
 from testbed.tiny_models import FAMILIES, tiny_checkpoint
 from tests.conftest import ROOT

@@ -2,7 +2,7 @@ import pytest
 
 from intarsia.errors import PromptTooLong
 from intarsia.v1.jobs_pb2 import Chat
-from intarsia_worker.text import load_tokenizer
+from intarsia_runtime.tokenizers import load_tokenizer
 from intarsia_worker.text.counting import SLICE_CHARACTERS
 from intarsia_worker.text.renderer import PromptRenderer
 from tests.runtime.models.helpers import tiny_family

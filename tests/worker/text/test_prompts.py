@@ -15,8 +15,8 @@ from tokenizers import normalizers
 from intarsia.errors import ConfigError, InvalidRequest
 from intarsia.spans import find_spans
 from intarsia.v1.jobs_pb2 import Chat, Job
+from intarsia_runtime.tokenizers import load_tokenizer
 from intarsia_worker.jobs.shaping import strips_first_space
-from intarsia_worker.text import load_tokenizer
 from intarsia_worker.text.renderer import PromptRenderer
 from testbed.tiny_models import FAMILIES, tiny_checkpoint
 from tests.runtime.models.helpers import as_chat, expanded_ids, open_model, picture, render, tiny_family, turn
@@ -232,7 +232,7 @@ from intarsia_runtime.models import load_family
 from intarsia.settings.model import ModelSettings
 from intarsia.v1.jobs_pb2 import Chat
 from intarsia_worker.text.renderer import PromptRenderer
-from intarsia_worker.text import load_tokenizer
+from intarsia_runtime.tokenizers import load_tokenizer
 for model in sys.argv[1:]:
     family = load_family(ModelSettings(model=model))
     family.checkpoint.fingerprint, family.plan_image(300, 200, 0, 0)

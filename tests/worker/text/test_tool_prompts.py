@@ -12,8 +12,8 @@ from intarsia.errors import ConfigError
 from intarsia.settings.model import ModelSettings
 from intarsia.spans import find_spans
 from intarsia_runtime.models import load_family
+from intarsia_runtime.tokenizers import load_tokenizer
 from intarsia_worker.facts import model_facts
-from intarsia_worker.text import load_tokenizer
 from intarsia_worker.text.calls.formats import PLAIN
 from intarsia_worker.text.renderer import PromptRenderer
 from testbed.tiny_models import FAMILIES, tiny_checkpoint

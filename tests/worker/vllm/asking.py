@@ -16,11 +16,11 @@ from intarsia.v1.common_pb2 import DETAIL_LOW
 from intarsia.v1.jobs_pb2 import Event, Job
 from intarsia.v1.vision_pb2 import ImageLayout
 from intarsia_runtime.models import load_family
+from intarsia_runtime.tokenizers import load_tokenizer
 from intarsia_worker.engine.prompt import Prompt
 from intarsia_worker.engine.protocol import Request
 from intarsia_worker.engine.sequence import Slot
 from intarsia_worker.jobs.shaping import answer_shape
-from intarsia_worker.text import load_tokenizer
 from intarsia_worker.text.answer_grammar import answer_grammar
 from intarsia_worker.text.grammar import Grammar
 from intarsia_worker.text.renderer import PromptRenderer

@@ -13,8 +13,8 @@ import torch
 from aiohttp import web
 from llguidance import LLMatcher, grammar_from
 
+from intarsia_runtime.tokenizers import load_tokenizer
 from intarsia_stack.processes import free_port
-from intarsia_worker.text import load_tokenizer
 
 _STATE = 16
 

@@ -12,7 +12,7 @@ from llguidance import LLTokenizer
 from intarsia.errors import ConfigError
 from intarsia_runtime.checkpoints.vocabulary import open_tokenizer
 from intarsia_runtime.models.base import Family
-from intarsia_worker.text.tokenizer import ControlToken, Tokenizer
+from intarsia_runtime.tokenizers.base import ControlToken, Tokenizer
 
 # Byte-level vocabularies spell printable bytes as themselves, and the rest from U+0100 on.
 _PRINTABLE = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))

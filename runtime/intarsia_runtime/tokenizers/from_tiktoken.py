@@ -9,7 +9,7 @@ from llguidance.tiktoken import lltokenizer_from_encoding
 
 from intarsia.errors import ConfigError, InvalidRequest
 from intarsia_runtime.models.base import Family, TiktokenVocabulary
-from intarsia_worker.text.tokenizer import ControlToken, Tokenizer
+from intarsia_runtime.tokenizers.base import ControlToken, Tokenizer
 
 
 class TiktokenTokenizer(Tokenizer):

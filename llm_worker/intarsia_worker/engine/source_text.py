@@ -9,7 +9,7 @@ from bisect import bisect_right
 from dataclasses import dataclass
 from itertools import accumulate
 
-from intarsia_worker.text.tokenizer import Tokenizer
+from intarsia_runtime.tokenizers.base import Tokenizer
 
 MAX_REFERENCE_BYTES = 2**17
 # A jump to another place in the reference needs this much evidence, which a coordinate's digits lack.
