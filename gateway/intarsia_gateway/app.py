@@ -11,11 +11,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from intarsia.errors import NotFound
 from intarsia.telemetry import tracing
 from intarsia.transport.connections import reaching
+from intarsia.wire import ignored_fields
+from intarsia.wire.statuses import CLIENT_LEFT, HttpError, as_public
 from intarsia_gateway import job_routes, operations, queue_routes
 from intarsia_gateway.context import Gateway
-from intarsia_gateway.http import ignored_fields
 from intarsia_gateway.http.authentication import Callers
-from intarsia_gateway.http.errors import CLIENT_LEFT, HttpError, as_public
 from intarsia_gateway.http.job_replies import JobReply
 from intarsia_gateway.http.json_output import error_response
 from intarsia_gateway.http.route_table import RouteTable

@@ -18,7 +18,7 @@ from intarsia.transport.connections import reaching
 from intarsia.transport.fleet import KNOWN_MODELS_KEY, Member, members
 from intarsia.transport.offers import Offer, Offers
 from intarsia.v1.jobs_pb2 import Job
-from intarsia_gateway.http.errors import HttpError
+from intarsia.wire.statuses import HttpError
 
 log = logging.getLogger(__name__)
 

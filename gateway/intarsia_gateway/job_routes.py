@@ -10,17 +10,17 @@ from starlette.responses import Response
 from intarsia.errors import IntarsiaError, InvalidRequest
 from intarsia.jobs.results import Result
 from intarsia.v1.jobs_pb2 import Event
+from intarsia.wire import ignored_fields
+from intarsia.wire.openai.chat_request import ChatRequest
+from intarsia.wire.openai.completions import choice_json, usage_json
+from intarsia.wire.openai.errors import error_body, error_json
 from intarsia_gateway.context import Gateway
-from intarsia_gateway.http import ignored_fields
 from intarsia_gateway.http.job_replies import DetachedStream
 from intarsia_gateway.http.json_output import json_response
 from intarsia_gateway.http.route_table import RouteTable
 from intarsia_gateway.http.stream_formats import SseEncoder, sse_event
 from intarsia_gateway.http.submitting import Accepted, last_event_id
-from intarsia_gateway.openai.chat_request import ChatRequest
 from intarsia_gateway.openai.chat_routes import submit_chat
-from intarsia_gateway.openai.completions import choice_json, usage_json
-from intarsia_gateway.openai.errors import error_body, error_json
 
 
 async def create_job(gateway: Gateway, request: Request) -> Response:

@@ -10,10 +10,10 @@ from starlette.responses import Response
 
 from intarsia.errors import NotFound, Unavailable
 from intarsia.telemetry.totals import flush_metrics
+from intarsia.wire.openai.errors import error_body
 from intarsia_gateway.context import Gateway
 from intarsia_gateway.http.json_output import json_response
 from intarsia_gateway.http.route_table import RouteTable
-from intarsia_gateway.openai.errors import error_body
 
 READY_TIMEOUT_SECONDS = 2
 

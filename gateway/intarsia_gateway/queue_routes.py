@@ -22,13 +22,13 @@ from intarsia.jobs.schema import Schema
 from intarsia.settings import Settings
 from intarsia.v1.common_pb2 import ImageSource, Priority
 from intarsia.v1.jobs_pb2 import Job
+from intarsia.wire.openai.errors import error_body
 from intarsia_gateway.catalog import no_worker
 from intarsia_gateway.context import Gateway
 from intarsia_gateway.http.bodies import Body, off_loop_if_large
 from intarsia_gateway.http.json_output import json_response
 from intarsia_gateway.http.route_table import RouteTable
 from intarsia_gateway.http.submitting import join_trace
-from intarsia_gateway.openai.errors import error_body
 
 MAX_JOBS = 1024  # in one group
 MAX_FILES = 1024

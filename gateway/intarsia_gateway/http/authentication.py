@@ -6,7 +6,7 @@ import hmac
 from starlette.requests import Request
 
 from intarsia.settings import Settings
-from intarsia_gateway.http.errors import HttpError
+from intarsia.wire.statuses import HttpError
 
 
 class Callers:

@@ -10,9 +10,9 @@ from starlette.requests import Request
 from intarsia.errors import QueueFull
 from intarsia.jobs.schema import M, ignored_fields, validate
 from intarsia.settings import Settings
-from intarsia_gateway.http.errors import HttpError
-from intarsia_gateway.http.ignored_fields import note
-from intarsia_gateway.http.json_input import parse_object
+from intarsia.wire.ignored_fields import note
+from intarsia.wire.json_input import parse_object
+from intarsia.wire.statuses import HttpError
 
 # Work on less than this costs less than a trip to a thread, and such a body is never refused for room.
 SMALL_BYTES = 2**16

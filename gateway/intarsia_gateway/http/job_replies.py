@@ -14,10 +14,10 @@ from starlette.types import Receive, Scope, Send
 from intarsia.errors import IntarsiaError, NotFound, Unavailable
 from intarsia.jobs.results import Result
 from intarsia.v1.jobs_pb2 import Event
+from intarsia.wire import ignored_fields
+from intarsia.wire.statuses import CLIENT_LEFT, ErrorBody, as_public
 from intarsia_gateway.catalog import no_worker
 from intarsia_gateway.context import Gateway
-from intarsia_gateway.http import ignored_fields
-from intarsia_gateway.http.errors import CLIENT_LEFT, ErrorBody, as_public
 from intarsia_gateway.http.json_output import error_response, json_response
 from intarsia_gateway.http.stream_formats import StreamEncoder
 from intarsia_gateway.http.submitting import Accepted

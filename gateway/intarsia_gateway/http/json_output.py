@@ -6,7 +6,7 @@ from pydantic_core import to_json
 from starlette.responses import Response
 
 from intarsia.errors import IntarsiaError
-from intarsia_gateway.http.errors import ErrorBody, headers_of, status_of
+from intarsia.wire.statuses import ErrorBody, headers_of, status_of
 
 
 def json_response(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:

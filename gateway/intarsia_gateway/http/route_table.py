@@ -6,8 +6,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from intarsia.wire.statuses import ErrorBody
 from intarsia_gateway.context import Gateway
-from intarsia_gateway.http.errors import ErrorBody
 
 Handler = Callable[[Gateway, Request], Awaitable[Response]]
 

@@ -4,8 +4,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from intarsia.queue.demand import dismiss
+from intarsia.wire import ignored_fields
 from intarsia_gateway.context import Gateway
-from intarsia_gateway.http import ignored_fields
 from intarsia_gateway.http.bodies import Body
 from intarsia_gateway.http.job_replies import StreamedReply, WholeReply
 from intarsia_gateway.http.json_output import json_response

@@ -11,7 +11,7 @@ from intarsia.errors import IntarsiaError
 from intarsia.jobs.results import Choice, Delta, Result
 from intarsia.jobs.tools import json_object
 from intarsia.v1.jobs_pb2 import Event, ToolCall
-from intarsia_gateway.http.logprobs import logprob_entries
+from intarsia.wire.logprobs import logprob_entries
 from intarsia_gateway.http.stream_formats import StreamEncoder
 from intarsia_gateway.ollama.errors import error_body
 

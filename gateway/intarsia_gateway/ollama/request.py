@@ -12,7 +12,7 @@ from intarsia.jobs.openai_tools import EarlierCall, FunctionTool, ReasoningEffor
 from intarsia.jobs.schema import MAX_MESSAGES, Schema, unsupported, validate
 from intarsia.settings import Settings
 from intarsia.v1.jobs_pb2 import Chat, Sampling
-from intarsia_gateway.http.sampling_fields import SamplingFields, TokenLimit
+from intarsia.wire.sampling_fields import SamplingFields, TokenLimit
 from intarsia_gateway.ollama.tool_schemas import as_json_schema
 
 MAX_CALLS = 512  # in one message, since each result is matched against them

@@ -4,15 +4,15 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from intarsia.jobs.builder import Submission
+from intarsia.wire.openai.chat_request import ChatRequest
+from intarsia.wire.openai.completions import completion_json
+from intarsia.wire.openai.errors import error_body
+from intarsia.wire.openai.submissions import build_submission
 from intarsia_gateway.context import Gateway
 from intarsia_gateway.http.bodies import Body
 from intarsia_gateway.http.job_replies import StreamedReply, WholeReply
 from intarsia_gateway.http.submitting import Accepted, last_event_id, submit
-from intarsia_gateway.openai.chat_request import ChatRequest
 from intarsia_gateway.openai.chunks import ChunkEncoder
-from intarsia_gateway.openai.completions import completion_json
-from intarsia_gateway.openai.errors import error_body
-from intarsia_gateway.openai.submissions import build_submission
 
 
 async def complete_chat(gateway: Gateway, request: Request) -> Response:

@@ -8,10 +8,10 @@ from intarsia.errors import IntarsiaError
 from intarsia.jobs.results import count_tokens, error_of, settle_usage
 from intarsia.jobs.tools import call_json
 from intarsia.v1.jobs_pb2 import Event, Tokens, ToolCall, Usage
+from intarsia.wire.openai.completions import logprobs_json, usage_json
+from intarsia.wire.openai.errors import error_body
 from intarsia_gateway.http.stream_formats import SseEncoder, sse_event
 from intarsia_gateway.http.submitting import Accepted
-from intarsia_gateway.openai.completions import logprobs_json, usage_json
-from intarsia_gateway.openai.errors import error_body
 
 _ROLE = b'{"index":%d,"delta":{"role":"assistant","content":""},"logprobs":null,"finish_reason":null}'
 

@@ -11,8 +11,8 @@ from starlette.responses import Response, StreamingResponse
 
 from intarsia.errors import Conflict, InvalidRequest, NotFound
 from intarsia.jobs.schema import Schema, validate
+from intarsia.wire.statuses import HttpError
 from intarsia_gateway.context import Gateway
-from intarsia_gateway.http.errors import HttpError
 from intarsia_gateway.http.json_output import json_response
 
 FORM_OVERHEAD_BYTES = 2**14

@@ -1,8 +1,8 @@
 """The routes of OpenAI's API that we serve."""
 
+from intarsia.wire.openai.errors import error_body
 from intarsia_gateway.http.route_table import RouteTable
 from intarsia_gateway.openai import chat_routes, file_routes, model_routes
-from intarsia_gateway.openai.errors import error_body
 from intarsia_gateway.openai.responses import routes as response_routes
 
 TABLE = RouteTable(

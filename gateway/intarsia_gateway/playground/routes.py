@@ -11,10 +11,10 @@ from starlette.responses import Response
 
 from intarsia.errors import ImageError, InvalidRequest, QueueFull
 from intarsia.jobs.schema import Schema
+from intarsia.wire.openai.errors import error_body
 from intarsia_gateway.context import Gateway
 from intarsia_gateway.http.json_output import json_response
 from intarsia_gateway.http.route_table import RouteTable
-from intarsia_gateway.openai.errors import error_body
 
 MAX_MARKDOWN_CHARACTERS = 2**16
 MAX_IN_LINE = 64

@@ -14,10 +14,10 @@ from intarsia.jobs.results import Result
 from intarsia.jobs.schema import ignored_fields
 from intarsia.settings import Settings
 from intarsia.v1.common_pb2 import PRIORITY_BATCH
-from intarsia_gateway.openai.batch.lines import RawLine, completed_line, failed_line
-from intarsia_gateway.openai.chat_request import ChatRequest
-from intarsia_gateway.openai.completions import completion_json
-from intarsia_gateway.openai.submissions import build_submission
+from intarsia.wire.openai.batch_lines import RawLine, completed_line, failed_line
+from intarsia.wire.openai.chat_request import ChatRequest
+from intarsia.wire.openai.completions import completion_json
+from intarsia.wire.openai.submissions import build_submission
 from intarsia_pipelines.catalogues.questions import Prepared, error_of
 from intarsia_pipelines.runs.journal import Answer, Entry
 from intarsia_pipelines.runs.rows import Row

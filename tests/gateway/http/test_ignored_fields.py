@@ -5,7 +5,7 @@ from urllib.parse import unquote
 
 import pytest
 
-from intarsia_gateway.http.ignored_fields import HEADER, MAX_HEADER_BYTES, header_value
+from intarsia.wire.ignored_fields import HEADER, MAX_HEADER_BYTES, header_value
 from tests.gateway.calls import CHAT, CITY_TOOL, answer, chat, http_client, user, wait_for_job
 
 # The gateway knows nothing of the first, and only the worker knows that the template lacks the second.

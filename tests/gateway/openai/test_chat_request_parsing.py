@@ -12,12 +12,12 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsStr
 from intarsia.errors import InvalidRequest, error_from_code
 from intarsia.jobs.schema import ignored_fields, validate
 from intarsia.settings import load_settings
-from intarsia_gateway.http.errors import status_of
-from intarsia_gateway.http.json_input import MAX_VALUES, parse_object
-from intarsia_gateway.openai.batch.lines import LineSplitter
-from intarsia_gateway.openai.chat_request import ChatRequest
-from intarsia_gateway.openai.errors import error_json
-from intarsia_gateway.openai.submissions import build_submission
+from intarsia.wire.json_input import MAX_VALUES, parse_object
+from intarsia.wire.openai.batch_lines import LineSplitter
+from intarsia.wire.openai.chat_request import ChatRequest
+from intarsia.wire.openai.errors import error_json
+from intarsia.wire.openai.submissions import build_submission
+from intarsia.wire.statuses import status_of
 from tests.gateway.calls import chat, image_part, user
 
 SETTINGS = load_settings()
@@ -269,7 +269,7 @@ def test_a_workers_internal_error_reaches_the_client_with_its_cause():
 def test_the_gateway_loads_no_inference_library_and_its_converters_no_server():
     check = """
 import sys
-import intarsia_gateway.openai.batch.lines, intarsia_gateway.openai.submissions
+import intarsia.wire.openai.batch_lines, intarsia.wire.openai.submissions
 assert not {"starlette", "uvicorn"} & set(sys.modules)
 import intarsia_gateway.service
 assert not {"torch", "openvino", "transformers", "numpy", "grpc"} & set(sys.modules)

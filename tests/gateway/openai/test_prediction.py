@@ -7,8 +7,8 @@ import pytest
 from intarsia.errors import InvalidRequest
 from intarsia.jobs.schema import validate
 from intarsia.settings import load_settings
-from intarsia_gateway.openai.chat_request import ChatRequest
-from intarsia_gateway.openai.submissions import build_submission
+from intarsia.wire.openai.chat_request import ChatRequest
+from intarsia.wire.openai.submissions import build_submission
 from intarsia_media.pdf import PdfProcess
 from tests.gateway.calls import chat, complete, file_of, image_part, stream
 from tests.support.text_pdfs import text_pdf

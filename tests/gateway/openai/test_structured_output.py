@@ -6,7 +6,7 @@ from typing import Literal
 import pytest
 from pydantic import UUID4, BaseModel, Field
 
-from intarsia_gateway.http.ignored_fields import HEADER
+from intarsia.wire.ignored_fields import HEADER
 from tests.gateway.calls import (
     CHAT,
     answer,

@@ -11,8 +11,8 @@ from intarsia.errors import InvalidRequest
 from intarsia.jobs.builder import JobBuilder
 from intarsia.jobs.schema import validate
 from intarsia.settings import load_settings
-from intarsia_gateway.openai import submissions
-from intarsia_gateway.openai.chat_request import ChatRequest
+from intarsia.wire.openai import submissions
+from intarsia.wire.openai.chat_request import ChatRequest
 
 SETTINGS = load_settings()
 URL = "https://example.com/a.pdf"

@@ -11,8 +11,8 @@ from intarsia.jobs.builder import JobBuilder
 from intarsia.jobs.schema import ignored_fields, validate
 from intarsia.jobs.videos import is_video
 from intarsia.settings import load_settings
-from intarsia_gateway.openai.chat_request import ChatRequest
-from intarsia_gateway.openai.submissions import build_submission
+from intarsia.wire.openai.chat_request import ChatRequest
+from intarsia.wire.openai.submissions import build_submission
 from testbed.videos import numbered_video, video_url
 from testbed.vision import file_of, picture
 

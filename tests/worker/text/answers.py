@@ -11,8 +11,8 @@ from intarsia.jobs.results import Result
 from intarsia.jobs.schema import validate
 from intarsia.settings import Settings
 from intarsia.v1.jobs_pb2 import Event, Tokens
-from intarsia_gateway.openai.chat_request import ChatRequest
-from intarsia_gateway.openai.submissions import build_submission
+from intarsia.wire.openai.chat_request import ChatRequest
+from intarsia.wire.openai.submissions import build_submission
 from intarsia_runtime.tokenizers import load_tokenizer
 from intarsia_worker.jobs.shaping import answer_shape
 from intarsia_worker.text.answer_grammar import answer_grammar

@@ -14,9 +14,7 @@ from intarsia.errors import Conflict, IntarsiaError, InvalidRequest, NotFound, Q
 from intarsia.jobs.results import Result
 from intarsia.jobs.schema import ignored_fields
 from intarsia.v1.common_pb2 import PRIORITY_BATCH
-from intarsia_gateway.context import Gateway
-from intarsia_gateway.http.bodies import off_loop_if_large
-from intarsia_gateway.openai.batch.lines import (
+from intarsia.wire.openai.batch_lines import (
     BatchLine,
     LineSplitter,
     RawLine,
@@ -24,8 +22,10 @@ from intarsia_gateway.openai.batch.lines import (
     failed_line,
     unanswered_line,
 )
-from intarsia_gateway.openai.completions import completion_json
-from intarsia_gateway.openai.submissions import build_submission
+from intarsia.wire.openai.completions import completion_json
+from intarsia.wire.openai.submissions import build_submission
+from intarsia_gateway.context import Gateway
+from intarsia_gateway.http.bodies import off_loop_if_large
 
 MAX_VALIDATION_ERRORS = 100
 RETRY_SECONDS = 1

@@ -12,9 +12,9 @@ from intarsia.jobs.openai_messages import ChatMessage, job_messages
 from intarsia.jobs.schema import validate
 from intarsia.settings import Settings
 from intarsia.v1.jobs_pb2 import Message, Part, Sampling
+from intarsia.wire.statuses import HttpError
 from intarsia_gateway.context import Gateway
 from intarsia_gateway.http.bodies import Body
-from intarsia_gateway.http.errors import HttpError
 from intarsia_gateway.openai.responses.ids import place_of
 from intarsia_gateway.openai.responses.items import (
     Attachment,

@@ -5,7 +5,7 @@ from typing import Any
 
 from intarsia.jobs.results import Result
 from intarsia.v1.jobs_pb2 import Event, Tokens, ToolCall
-from intarsia_gateway.http.logprobs import logprob_entries
+from intarsia.wire.logprobs import logprob_entries
 from intarsia_gateway.openai.responses.ids import item_id_of
 
 Json = dict[str, Any]

@@ -18,8 +18,8 @@ from intarsia.jobs.openai_tools import Function, FunctionName, FunctionTool, Rea
 from intarsia.jobs.schema import MAX_MESSAGES, Schema, unsupported
 from intarsia.jobs.template_options import template_options
 from intarsia.v1.jobs_pb2 import Chat
-from intarsia_gateway.http.sampling_fields import SamplingFields, TokenLimit
-from intarsia_gateway.openai.response_format import GivenSchema
+from intarsia.wire.openai.response_format import GivenSchema
+from intarsia.wire.sampling_fields import SamplingFields, TokenLimit
 from intarsia_gateway.openai.responses.items import Item
 from intarsia_gateway.openai.responses.output import Json
 

@@ -10,13 +10,13 @@ from intarsia.jobs.builder import Submission
 from intarsia.jobs.schema import Schema, validate
 from intarsia.transport.connections import REDIS_ERRORS
 from intarsia.v1.jobs_pb2 import Event
+from intarsia.wire import ignored_fields
+from intarsia.wire.openai.errors import error_body
 from intarsia_gateway.context import Gateway
-from intarsia_gateway.http import ignored_fields
 from intarsia_gateway.http.bodies import Body
 from intarsia_gateway.http.job_replies import DetachedStream, StreamedReply, WholeReply
 from intarsia_gateway.http.json_output import json_response
 from intarsia_gateway.http.submitting import Accepted, submit
-from intarsia_gateway.openai.errors import error_body
 from intarsia_gateway.openai.responses.conversation import Conversation
 from intarsia_gateway.openai.responses.ids import response_id_of
 from intarsia_gateway.openai.responses.request import ResponseRequest, field_names

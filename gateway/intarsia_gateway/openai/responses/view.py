@@ -7,9 +7,9 @@ from pydantic_core import to_json
 from intarsia.errors import ImageError, IntarsiaError, InvalidRequest
 from intarsia.jobs.results import error_of
 from intarsia.v1.jobs_pb2 import Event, Usage
+from intarsia.wire.openai.errors import error_json
 from intarsia_gateway.http.stream_formats import SseEncoder, sse_event
 from intarsia_gateway.http.submitting import Accepted
-from intarsia_gateway.openai.errors import error_json
 from intarsia_gateway.openai.responses.ids import response_id_of
 from intarsia_gateway.openai.responses.output import CUT_SHORT, Json, Output
 

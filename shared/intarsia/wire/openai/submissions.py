@@ -10,7 +10,7 @@ from intarsia.jobs.template_options import template_options
 from intarsia.settings import Settings
 from intarsia.v1.common_pb2 import PRIORITY_LIVE, Priority
 from intarsia.v1.jobs_pb2 import Sampling
-from intarsia_gateway.openai.chat_request import ChatRequest
+from intarsia.wire.openai.chat_request import ChatRequest
 
 
 def build_submission(

@@ -13,11 +13,11 @@ from pydantic_core import to_json
 from intarsia.errors import IntarsiaError, InvalidRequest
 from intarsia.jobs.schema import Schema, validate
 from intarsia.settings import Settings
-from intarsia_gateway.http.errors import status_of
-from intarsia_gateway.http.ignored_fields import HEADER, header_value
-from intarsia_gateway.http.json_input import parse_object
-from intarsia_gateway.openai.chat_request import ChatRequest
-from intarsia_gateway.openai.errors import error_body
+from intarsia.wire.ignored_fields import HEADER, header_value
+from intarsia.wire.json_input import parse_object
+from intarsia.wire.openai.chat_request import ChatRequest
+from intarsia.wire.openai.errors import error_body
+from intarsia.wire.statuses import status_of
 
 
 class BatchLine(Schema):

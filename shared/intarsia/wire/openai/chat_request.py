@@ -21,8 +21,8 @@ from intarsia.jobs.openai_messages import (
 )
 from intarsia.jobs.openai_tools import ToolOptions
 from intarsia.jobs.schema import Schema, unsupported
-from intarsia_gateway.http.sampling_fields import SamplingFields
-from intarsia_gateway.openai.response_format import GivenSchema, ResponseFormat
+from intarsia.wire.openai.response_format import GivenSchema, ResponseFormat
+from intarsia.wire.sampling_fields import SamplingFields
 
 # Other servers' ways to give the model input, or to constrain its answer.
 _OtherInput = Annotated[Any, unsupported("", [], advice="put it in a message's `content`")]

@@ -6,7 +6,7 @@ from typing import Any
 from intarsia.jobs.results import Choice, Result
 from intarsia.jobs.tools import call_json
 from intarsia.v1.jobs_pb2 import Logprobs, Usage
-from intarsia_gateway.http.logprobs import logprob_entries
+from intarsia.wire.logprobs import logprob_entries
 
 
 def completion_json(result: Result, model: str, created: int) -> dict[str, Any]:

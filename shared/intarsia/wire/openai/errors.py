@@ -3,7 +3,7 @@
 from typing import Any
 
 from intarsia.errors import IntarsiaError
-from intarsia_gateway.http.errors import code_of, status_of
+from intarsia.wire.statuses import code_of, status_of
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 

@@ -1,0 +1,1 @@
+"""JSON as the HTTP APIs take and give it, with no server: `intarsia batch` reads it too."""

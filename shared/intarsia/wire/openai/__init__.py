@@ -1,0 +1,1 @@
+"""OpenAI's chat requests, completions, errors and batch files."""
