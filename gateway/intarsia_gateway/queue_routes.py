@@ -18,7 +18,7 @@ from intarsia.errors import InvalidRequest, NotFound
 from intarsia.jobs.builder import UPLOAD_SCHEME, JobBuilder, Submission
 from intarsia.jobs.formats import FORMAT_VERSION
 from intarsia.jobs.keys import job_shard, model_shard
-from intarsia.jobs.schema import Schema
+from intarsia.jobs.request_validation import Schema
 from intarsia.settings import Settings
 from intarsia.v1.common_pb2 import ImageSource, Priority
 from intarsia.v1.jobs_pb2 import Job

@@ -8,7 +8,7 @@ from typing import TypeVar
 from starlette.requests import Request
 
 from intarsia.errors import QueueFull
-from intarsia.jobs.schema import M, ignored_fields, validate
+from intarsia.jobs.request_validation import M, ignored_fields, validate
 from intarsia.settings import Settings
 from intarsia.wire.ignored_fields import note
 from intarsia.wire.json_input import parse_object

@@ -8,7 +8,7 @@ from pydantic import AliasChoices, Field
 from starlette.requests import Request
 from starlette.responses import Response
 
-from intarsia.jobs.schema import Schema
+from intarsia.jobs.request_validation import Schema
 from intarsia.transport.offers import Offer
 from intarsia_gateway.context import Gateway
 from intarsia_gateway.http.json_output import json_response

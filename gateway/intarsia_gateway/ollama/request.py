@@ -9,7 +9,7 @@ from pydantic import AliasChoices, BeforeValidator, Field
 from intarsia.jobs.builder import JobBuilder, Submission
 from intarsia.jobs.openai_messages import ChatMessage, job_messages
 from intarsia.jobs.openai_tools import EarlierCall, FunctionTool, ReasoningEffort, ToolOptions
-from intarsia.jobs.schema import MAX_MESSAGES, Schema, unsupported, validate
+from intarsia.jobs.request_validation import MAX_MESSAGES, Schema, unsupported, validate
 from intarsia.settings import Settings
 from intarsia.v1.jobs_pb2 import Chat, Sampling
 from intarsia.wire.sampling_fields import SamplingFields, TokenLimit

@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from intarsia.errors import Conflict, InvalidRequest, NotFound
-from intarsia.jobs.schema import Schema, validate
+from intarsia.jobs.request_validation import Schema, validate
 from intarsia.wire.statuses import HttpError
 from intarsia_gateway.context import Gateway
 from intarsia_gateway.http.json_output import json_response

@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from intarsia.errors import ImageError, InvalidRequest, QueueFull
-from intarsia.jobs.schema import Schema
+from intarsia.jobs.request_validation import Schema
 from intarsia.wire.openai.errors import error_body
 from intarsia_gateway.context import Gateway
 from intarsia_gateway.http.json_output import json_response

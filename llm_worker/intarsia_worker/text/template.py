@@ -8,7 +8,7 @@ from typing import Any
 from jinja2 import TemplateError, meta
 
 from intarsia.errors import ConfigError, InvalidRequest
-from intarsia.jobs.schema import MAX_NAME_LENGTH
+from intarsia.jobs.request_validation import MAX_NAME_LENGTH
 from intarsia.jobs.tools import call_json, tool_json
 from intarsia.v1.common_pb2 import ImageSource
 from intarsia.v1.jobs_pb2 import Chat, Message, Part

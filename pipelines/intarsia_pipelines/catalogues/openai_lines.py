@@ -10,8 +10,8 @@ from typing import Any
 
 from intarsia.errors import IntarsiaError, InvalidRequest
 from intarsia.jobs.openai_messages import ImagePart, TextPart
+from intarsia.jobs.request_validation import ignored_fields
 from intarsia.jobs.results import Result
-from intarsia.jobs.schema import ignored_fields
 from intarsia.settings import Settings
 from intarsia.v1.common_pb2 import PRIORITY_BATCH
 from intarsia.wire.openai.batch_lines import RawLine, completed_line, failed_line

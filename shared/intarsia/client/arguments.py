@@ -141,7 +141,7 @@ def _tool_options(options: SubmitOptions) -> Chat:
     if not given:
         return Chat()
     from intarsia.jobs.openai_tools import ToolOptions  # here for the same reason as the message parser
-    from intarsia.jobs.schema import validate
+    from intarsia.jobs.request_validation import validate
 
     try:
         return validate(ToolOptions, given).chat_options()

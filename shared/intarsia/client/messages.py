@@ -9,7 +9,7 @@ from typing import Any
 from intarsia.client.images import locate
 from intarsia.errors import InvalidRequest
 from intarsia.jobs.openai_messages import LocalMessage
-from intarsia.jobs.schema import Schema, validate
+from intarsia.jobs.request_validation import Schema, validate
 from intarsia.jobs.tools import call_json
 from intarsia.v1.jobs_pb2 import ToolCall
 

@@ -13,7 +13,7 @@ from intarsia.jobs.data_url import file_limit, parse_data_url
 from intarsia.jobs.formats import FORMAT_VERSION
 from intarsia.jobs.keys import new_job_id
 from intarsia.jobs.needs import needs_of
-from intarsia.jobs.schema import MAX_MESSAGES
+from intarsia.jobs.request_validation import MAX_MESSAGES
 from intarsia.jobs.template_options import validate_template_options
 from intarsia.jobs.tools import validate_tools
 from intarsia.settings import Settings

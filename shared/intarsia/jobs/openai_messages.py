@@ -19,7 +19,7 @@ from intarsia.errors import ImageError, InvalidRequest
 from intarsia.jobs.builder import MAX_FPS, JobBuilder
 from intarsia.jobs.data_url import is_data_url
 from intarsia.jobs.openai_tools import EarlierCall
-from intarsia.jobs.schema import Schema
+from intarsia.jobs.request_validation import Schema
 from intarsia.v1.common_pb2 import ImageSource
 from intarsia.v1.jobs_pb2 import Message
 

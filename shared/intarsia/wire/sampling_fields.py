@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from intarsia.jobs.openai_messages import UINT32_MAX, Count
-from intarsia.jobs.schema import Schema
+from intarsia.jobs.request_validation import Schema
 from intarsia.v1 import jobs_pb2
 
 Size = Annotated[int, Field(ge=0, le=UINT32_MAX)]

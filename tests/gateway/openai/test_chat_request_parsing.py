@@ -10,7 +10,7 @@ import pytest
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
 
 from intarsia.errors import InvalidRequest, error_from_code
-from intarsia.jobs.schema import ignored_fields, validate
+from intarsia.jobs.request_validation import ignored_fields, validate
 from intarsia.settings import load_settings
 from intarsia.wire.json_input import MAX_VALUES, parse_object
 from intarsia.wire.openai.batch_lines import LineSplitter

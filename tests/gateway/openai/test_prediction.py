@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from intarsia.errors import InvalidRequest
-from intarsia.jobs.schema import validate
+from intarsia.jobs.request_validation import validate
 from intarsia.settings import load_settings
 from intarsia.wire.openai.chat_request import ChatRequest
 from intarsia.wire.openai.submissions import build_submission

@@ -9,7 +9,7 @@ from intarsia.client import arguments
 from intarsia.client.messages import parse_messages
 from intarsia.errors import InvalidRequest
 from intarsia.jobs.builder import JobBuilder
-from intarsia.jobs.schema import validate
+from intarsia.jobs.request_validation import validate
 from intarsia.settings import load_settings
 from intarsia.wire.openai import submissions
 from intarsia.wire.openai.chat_request import ChatRequest

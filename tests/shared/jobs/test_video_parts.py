@@ -8,7 +8,7 @@ from intarsia.client.arguments import build_submission as client_submission
 from intarsia.client.gateway_requests import request_body
 from intarsia.errors import ImageError, InvalidRequest
 from intarsia.jobs.builder import JobBuilder
-from intarsia.jobs.schema import ignored_fields, validate
+from intarsia.jobs.request_validation import ignored_fields, validate
 from intarsia.jobs.videos import is_video
 from intarsia.settings import load_settings
 from intarsia.wire.openai.chat_request import ChatRequest

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from intarsia.jobs.request_validation import validate
 from intarsia.jobs.results import Result
-from intarsia.jobs.schema import validate
 from intarsia.settings import Settings
 from intarsia.v1.jobs_pb2 import Event, Tokens
 from intarsia.wire.openai.chat_request import ChatRequest

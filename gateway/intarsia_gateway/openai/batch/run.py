@@ -11,8 +11,8 @@ from functools import partial
 from typing import Any
 
 from intarsia.errors import Conflict, IntarsiaError, InvalidRequest, NotFound, QueueFull, Unavailable
+from intarsia.jobs.request_validation import ignored_fields
 from intarsia.jobs.results import Result
-from intarsia.jobs.schema import ignored_fields
 from intarsia.v1.common_pb2 import PRIORITY_BATCH
 from intarsia.wire.openai.batch_lines import (
     BatchLine,

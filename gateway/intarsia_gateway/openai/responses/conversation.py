@@ -9,7 +9,7 @@ from typing import Self
 from intarsia.errors import InvalidRequest, NotFound
 from intarsia.jobs.builder import JobBuilder, Submission
 from intarsia.jobs.openai_messages import ChatMessage, job_messages
-from intarsia.jobs.schema import validate
+from intarsia.jobs.request_validation import validate
 from intarsia.settings import Settings
 from intarsia.v1.jobs_pb2 import Message, Part, Sampling
 from intarsia.wire.statuses import HttpError

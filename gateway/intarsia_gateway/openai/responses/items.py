@@ -12,7 +12,7 @@ from intarsia.jobs.builder import MAX_TEXT_BYTES
 from intarsia.jobs.data_url import is_data_url, parse_data_url
 from intarsia.jobs.openai_messages import ImageOptions
 from intarsia.jobs.openai_tools import CalledFunction
-from intarsia.jobs.schema import Schema
+from intarsia.jobs.request_validation import Schema
 from intarsia.jobs.videos import is_video
 from intarsia_gateway.openai.responses.output import Json
 

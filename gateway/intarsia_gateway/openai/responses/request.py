@@ -15,7 +15,7 @@ from pydantic import (
 
 from intarsia.errors import InvalidRequest
 from intarsia.jobs.openai_tools import Function, FunctionName, FunctionTool, ReasoningEffort, ToolOptions
-from intarsia.jobs.schema import MAX_MESSAGES, Schema, unsupported
+from intarsia.jobs.request_validation import MAX_MESSAGES, Schema, unsupported
 from intarsia.jobs.template_options import template_options
 from intarsia.v1.jobs_pb2 import Chat
 from intarsia.wire.openai.response_format import GivenSchema

@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from intarsia.jobs.builder import Submission
-from intarsia.jobs.schema import Schema, validate
+from intarsia.jobs.request_validation import Schema, validate
 from intarsia.transport.connections import REDIS_ERRORS
 from intarsia.v1.jobs_pb2 import Event
 from intarsia.wire import ignored_fields

@@ -11,7 +11,7 @@ from pydantic import Field, field_validator
 from pydantic_core import to_json
 
 from intarsia.errors import IntarsiaError, InvalidRequest
-from intarsia.jobs.schema import Schema, validate
+from intarsia.jobs.request_validation import Schema, validate
 from intarsia.settings import Settings
 from intarsia.wire.ignored_fields import HEADER, header_value
 from intarsia.wire.json_input import parse_object

@@ -20,7 +20,7 @@ from intarsia.jobs.openai_messages import (
     VideoPart,
 )
 from intarsia.jobs.openai_tools import ToolOptions
-from intarsia.jobs.schema import Schema, unsupported
+from intarsia.jobs.request_validation import Schema, unsupported
 from intarsia.wire.openai.response_format import GivenSchema, ResponseFormat
 from intarsia.wire.sampling_fields import SamplingFields
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core import from_json
 
-from intarsia.jobs.schema import Schema
+from intarsia.jobs.request_validation import Schema
 
 GivenSchema = Annotated[
     dict[str, Any],
