@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 
 from intarsia.settings import Settings
+from intarsia.telemetry.logs import size_text
 from intarsia.transport.connections import address_of, cache_redis, check, queue_redis
-from intarsia_cli.tables import size_text, table
+from intarsia_cli.tables import table
 from intarsia_media.font_check import missing_scripts
 from intarsia_runtime.cpu import allowed_cores, cpu_flags
 from intarsia_runtime.devices import Selection, probe_device, resolve_device, survey_devices

@@ -11,6 +11,7 @@ from typing import TypeVar
 import PIL
 from PIL import Image
 
+from intarsia.clips import Clip
 from intarsia.errors import ImageError
 from intarsia.jobs.data_url import file_limit, file_too_large
 from intarsia.settings import Settings
@@ -21,7 +22,6 @@ from intarsia_media.pages import parse_pages, select_pages
 from intarsia_media.pdf import PdfProcess, is_pdf
 from intarsia_media.raster import Raster, configure_pillow, image_format, too_many_pixels
 from intarsia_media.video import VideoProcess
-from intarsia_runtime.models.base import Clip
 
 FrameSource = Callable[[int], Awaitable[Image.Image]]
 NeededSize = Callable[[int, int], tuple[int, int] | None]

@@ -2,13 +2,13 @@
 
 from PIL import Image
 
+from intarsia.clips import Clip
 from intarsia.errors import ImageError
 from intarsia.jobs.videos import container_of
 from intarsia.settings import Settings
 from intarsia_media.file_process import FileProcess
 from intarsia_media.pdf import is_pdf
 from intarsia_media.raster import image_format
-from intarsia_runtime.models.base import Clip
 
 MAX_FRAME_PIXELS = 8192 * 4352  # 8K, and the most that the codecs' levels allow
 _MEMORY_MB = 4096

@@ -11,7 +11,7 @@ from redis.asyncio import Redis
 
 from intarsia.errors import ConfigError
 from intarsia.settings import Settings
-from intarsia_cli.tables import size_text
+from intarsia.telemetry.logs import size_text
 from intarsia_runtime.cpu import available_memory
 from intarsia_stack.inspection import inspect_models
 from intarsia_stack.managed_model import ManagedModel

@@ -17,9 +17,10 @@ def cache() -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def list_artifacts(settings: Settings, as_json: bool) -> None:
     """List built files and their models. For downloaded weights, see `intarsia models list`."""
+    from intarsia.telemetry.logs import size_text
     from intarsia_cli.stored_artifacts import stored_artifacts
     from intarsia_cli.stored_models import stored_models, users_of
-    from intarsia_cli.tables import size_text, table
+    from intarsia_cli.tables import table
 
     artifacts, models = stored_artifacts(settings.cache_dir), stored_models(settings.cache_dir)
     if as_json:
@@ -55,8 +56,8 @@ def list_artifacts(settings: Settings, as_json: bool) -> None:
 @click.option("--dry-run", is_flag=True, help="Only say what would go.")
 def prune(settings: Settings, days: float, everything: bool, dry_run: bool) -> None:
     """Remove unfinished builds and those not used lately. They are built again when needed."""
+    from intarsia.telemetry.logs import size_text
     from intarsia_cli.stored_artifacts import stored_artifacts
-    from intarsia_cli.tables import size_text
 
     freed = 0
     for artifact in stored_artifacts(settings.cache_dir):

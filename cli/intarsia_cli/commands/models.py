@@ -9,8 +9,9 @@ import click
 
 from intarsia.errors import ConfigError, NotFound
 from intarsia.settings import Settings
+from intarsia.telemetry.logs import size_text
 from intarsia_cli.flags import SettingsCommand
-from intarsia_cli.tables import size_text, table
+from intarsia_cli.tables import table
 
 if TYPE_CHECKING:
     from intarsia_cli.stored_models import StoredModel

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from intarsia.clips import Clip
 from intarsia.errors import ConfigError
 from intarsia.tensors import FloatArray, IntArray
 from intarsia.v1.common_pb2 import DETAIL_AUTO, DETAIL_LOW, Detail
@@ -88,20 +89,6 @@ class ImagePlan:
     pieces: tuple[PiecePlan, ...]
     grid: tuple[int, int]  # rows and columns, as in ImageLayout
     time_offset: int | None = None  # as in ImageLayout
-
-
-@dataclass(frozen=True)
-class Clip:
-    """A video as if its rate were constant: frame N is what shows after N / `frame_rate` seconds."""
-
-    width: int  # upright
-    height: int
-    num_frames: int
-    frame_rate: float
-
-    @property
-    def seconds(self) -> float:
-        return self.num_frames / self.frame_rate
 
 
 @dataclass(frozen=True)

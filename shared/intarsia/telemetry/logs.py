@@ -15,6 +15,10 @@ def one_line(text: str) -> str:
     return text.translate(_CONTROL_ESCAPES)
 
 
+def size_text(size: int) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+
+
 class _TextFormatter(logging.Formatter):
     def __init__(self, role: str) -> None:
         super().__init__()
@@ -58,5 +62,15 @@ def configure_logging(settings: Settings, role: str) -> None:
     handler.setFormatter(_JsonFormatter(role) if settings.log_format == "json" else _TextFormatter(role))
     logging.basicConfig(handlers=[handler], level=max(level, logging.WARNING), force=True)
     logging.captureWarnings(True)
-    for suffix in ("", "_cli", "_gateway", "_runtime", "_vision", "_worker"):
+    for suffix in (
+        "",
+        "_cli",
+        "_gateway",
+        "_media",
+        "_pipelines",
+        "_runtime",
+        "_stack",
+        "_vision",
+        "_worker",
+    ):
         logging.getLogger(f"intarsia{suffix}").setLevel(level)

@@ -6,10 +6,10 @@ import shutil
 import pytest
 from huggingface_hub import constants
 
+from intarsia.clips import Clip
 from intarsia.errors import ImageError
 from intarsia.settings import load_settings
 from intarsia.v1.common_pb2 import DETAIL_HIGH, ImageSource
-from intarsia_runtime.models.base import Clip
 from intarsia_vision.resolving.video_planning import VideoPlanner
 from testbed.tiny_models import tiny_checkpoint
 from tests.runtime.models.helpers import open_model

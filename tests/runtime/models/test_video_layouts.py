@@ -9,12 +9,12 @@ import pytest
 from num2words import num2words
 from PIL import Image
 
+from intarsia.clips import Clip
 from intarsia.settings import load_settings
 from intarsia.spans import find_spans
 from intarsia.v1.common_pb2 import DETAIL_AUTO, DETAIL_HIGH, DETAIL_LOW, ImageSource
 from intarsia.v1.jobs_pb2 import Chat, Message, Part
 from intarsia.v1.vision_pb2 import ImageLayout, Piece
-from intarsia_runtime.models.base import Clip
 from intarsia_runtime.models.idefics3.facts import _in_words
 from intarsia_runtime.tokenizers import load_tokenizer
 from intarsia_vision.resolving.planning import Planner

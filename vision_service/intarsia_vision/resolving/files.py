@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 
 from PIL import Image
 
+from intarsia.clips import Clip
 from intarsia.errors import ImageError, IntarsiaError, InvalidRequest, NotFound
 from intarsia.jobs.builder import MAX_FPS, noun_of
 from intarsia.queue import JobQueue
@@ -23,7 +24,7 @@ from intarsia.v1.common_pb2 import Detail, ImageSource
 from intarsia_media.decoder import ImageDecoder
 from intarsia_media.fetching.fetcher import Fetcher
 from intarsia_media.fetching.urls import redact
-from intarsia_runtime.models.base import Clip, Family, ImagePlan, Moment
+from intarsia_runtime.models.base import Family, ImagePlan, Moment
 from intarsia_vision.resolving.planning import Planner, slicing_advice
 from intarsia_vision.resolving.preprocess import cut_slice, hash_pixels, piece_bytes
 from intarsia_vision.resolving.video_planning import VideoPlanner

@@ -2,11 +2,12 @@
 
 from importlib.metadata import version
 
+from intarsia.clips import Clip
 from intarsia.errors import ImageError
 from intarsia.settings import Settings
 from intarsia.v1.common_pb2 import ImageSource
 from intarsia_runtime.checkpoints.hub import unfetched_from
-from intarsia_runtime.models.base import Clip, Family, Moment
+from intarsia_runtime.models.base import Family, Moment
 
 
 class VideoPlanner:

@@ -12,10 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Resampling
 
+from intarsia.clips import Clip
 from intarsia.v1.common_pb2 import DETAIL_AUTO, DETAIL_HIGH, DETAIL_LOW, Detail
 from intarsia_runtime.checkpoints.checkpoint import Checkpoint
 from intarsia_runtime.checkpoints.vocabulary import encode_text
-from intarsia_runtime.models.base import Clip, Crop, ImagePlan, Moment, PiecePlan, Resize
+from intarsia_runtime.models.base import Crop, ImagePlan, Moment, PiecePlan, Resize
 from intarsia_runtime.models.llama_style import LlamaStyleFamily
 
 _FENCE = "<fake_token_around_image>"

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from intarsia_runtime.models.base import Clip
+from intarsia.clips import Clip
 from intarsia_runtime.models.qwen2_vl.facts import Qwen2VL
 
 _MASKED = -30000.0  # finite in fp16

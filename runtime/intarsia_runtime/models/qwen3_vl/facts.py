@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from intarsia.clips import Clip
 from intarsia.tensors import FloatArray, IntArray
 from intarsia_runtime.checkpoints.checkpoint import Checkpoint
 from intarsia_runtime.checkpoints.vocabulary import encode_text
-from intarsia_runtime.models.base import Clip
 from intarsia_runtime.models.qwen2_vl.facts import LEAST_FRAMES, Qwen2VL, pixel_range
 
 _VIDEO_PIXELS = (4096, 25165824)  # the least and the most in all of a video's frames, as published

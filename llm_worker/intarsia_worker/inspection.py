@@ -1,0 +1,42 @@
+"""A supervisor's child, which downloads and checks models without loading them, and writes their facts."""
+
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from intarsia.errors import IntarsiaError
+from intarsia.settings import Settings, load_settings
+from intarsia.telemetry.logs import configure_logging
+from intarsia_runtime.models import load_family
+from intarsia_runtime.tokenizers import load_tokenizer
+from intarsia_worker.facts import model_facts
+from intarsia_worker.runners.estimates import expected_max_model_len
+from intarsia_worker.text.renderer import PromptRenderer
+
+
+def _facts(settings: Settings, takes_free_memory: bool) -> dict[str, Any]:
+
+    family = load_family(settings)
+    PromptRenderer(family, load_tokenizer(family))
+    return {
+        **model_facts(family),
+        "max_positions": family.decoder.max_positions,
+        "max_model_len": expected_max_model_len(family, settings, takes_free_memory),
+    }
+
+
+def _main(report: Path, takes_free_memory: bool, models: Sequence[str]) -> None:
+    configure_logging(load_settings(), "serve")
+    try:
+        report.write_text(
+            json.dumps([_facts(load_settings(model=each), takes_free_memory) for each in models])
+        )
+    except IntarsiaError as error:
+        report.write_text(error.message, errors="backslashreplace")
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    _main(Path(sys.argv[1]), sys.argv[2] == "True", sys.argv[3:])
