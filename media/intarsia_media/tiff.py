@@ -1,6 +1,7 @@
 """Which of a TIFF's directories are pages.
 
 Pillow takes every directory for a frame, thumbnails and masks too, and stops at one that it cannot decode.
+`tifffile` drops a directory that is cut off, so a damaged file would lose pages in silence.
 """
 
 import io
