@@ -2,7 +2,6 @@
 
 import { enlarge } from "./attachment-view.js";
 import { boxesOf, isSeenWhole, namesBoxes, scaled } from "./boxes.js";
-import { GRID } from "./doctags.js";
 import { element, partsOf, setText } from "./dom.js";
 import { firstPage, watchPreview } from "./previews.js";
 import { attachmentsOf } from "./request.js";
@@ -46,7 +45,7 @@ export function figureView(node, turns, onLoad) {
     const isPage = attachment?.kind === "pdf";
     const isOnePicture = Boolean(preview.width) && (!isPage || firstPage(attachment, preview.pageCount).isAlone);
     const canPlace = only && isOnePicture && isSeenWhole(preview);
-    const boxes = !canPlace ? [] : tagBoxes.length ? scaled(tagBoxes, [GRID, GRID]) : boxesOf(answer, preview);
+    const boxes = !canPlace ? [] : tagBoxes.length ? scaled(tagBoxes, [1, 1]) : boxesOf(answer, preview);
     const isOwnPage = isOnePicture && attachments.includes(attachment) && (isPage || tagBoxes.length > 0);
     node.hidden = !answer.content || !(boxes.length || isOwnPage);
     node.classList.toggle("page", tagBoxes.length > 0);

@@ -12,6 +12,7 @@ CELL = re.compile("<(?:[felux]cel|ched|rhed|srow)>")
 ROW_END = "<nl>"
 # Stands for a "<" that opens no tag, which the parser would drop with the text after it.
 LESS_THAN = "\ue03c"
+BULLET = re.compile(r"(<list_item>(?:<loc_\d+>)*)[·•▪◦●] *")  # every format draws its own
 
 _TAG = re.compile(r"</?[A-Za-z_][\w+#]*>")
 _BOX = re.compile(LOCATION.pattern * 4)
@@ -69,7 +70,7 @@ class Element:
     @property
     def boxes(self) -> list[Box]:
         """Its own first, then those of its parts, such as a caption."""
-        return [Box(*(int(n) / GRID for n in found)) for found in _BOX.findall(upright(self.text))]
+        return boxes_in(upright(self.text))
 
 
 def is_doctags(text: str) -> bool:
@@ -82,14 +83,23 @@ def elements(doctags: str) -> list[Element]:
     ]
 
 
+def boxes_in(doctags: str) -> list[Box]:
+    """As they are written, even off the page."""
+    return [Box(*(int(n) / GRID for n in found)) for found in _BOX.findall(doctags)]
+
+
+def trimmed(doctags: str) -> str:
+    """Without the tags around the page, or half a tag at the end."""
+    return re.sub(r"</?doctag>|<(/?[a-z_]+\d*)?$", "", doctags)
+
+
 def plain(doctags: str) -> str:
     return _TAG.sub(" ", doctags)
 
 
 def closed(doctags: str) -> str:
-    """Without the tags around the page or elements that came twice, and with what was left open closed."""
-    text = re.sub(r"</?doctag>|<(/?[a-z_]+\d*)?$", "", doctags)
-    text = _without_echoes(text).strip()
+    """Trimmed, without elements that came twice, and with what was left open closed."""
+    text = _without_echoes(trimmed(doctags)).strip()
     if (found := elements(text)) and not (last := found[-1]).is_closed:
         if last.tag == "otsl" and CELL.search(last.text.rpartition(ROW_END)[2]):
             text += ROW_END

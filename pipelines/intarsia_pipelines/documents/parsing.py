@@ -26,7 +26,6 @@ _NAMES = {
 }
 _TAG = re.compile(f"</?(?:{'|'.join(sorted(_NAMES))})>")
 _STRAY_LESS_THAN = re.compile(f"<(?!/?(?:{'|'.join(sorted(_NAMES))})>)")
-_BULLET = re.compile(r"(<list_item>(?:<loc_\d+>)*)[·•▪◦●] *")  # every format draws its own
 # The elements that the parser looks for. It skips whatever stands between them.
 _ROOTS = (
     r"title|document_index|checkbox_(?:un)?selected|text|page_header|page_footer|inline|formula|caption"
@@ -50,7 +49,7 @@ def parse(text: str, size: tuple[int, int]) -> DoclingDocument:
     """
     scale = math.ceil(_LEAST_SIDE / min(size))
     size = min(size[0] * scale, MAX_SIDE), min(size[1] * scale, MAX_SIDE)
-    text = "".join(_as_roots(_STRAY_LESS_THAN.sub(doctags.LESS_THAN, _BULLET.sub(r"\1", text))))
+    text = "".join(_as_roots(_STRAY_LESS_THAN.sub(doctags.LESS_THAN, doctags.BULLET.sub(r"\1", text))))
     # The parser needs an image to place things on, and encodes it. A blank one makes that quick.
     tags = DocTagsDocument.from_doctags_and_image_pairs([doctags.upright(text)], [Image.new("1", size)])
     document = DoclingDocument.load_from_doctags(tags)

@@ -130,6 +130,24 @@ def test_a_pdf_page_stands_beside_its_doctags_with_tables_as_tables(page, models
     expect(ended(page).locator(".beside figcaption")).to_have_text("other.pdf, page 1")
 
 
+def test_doctags_are_shown_while_they_grow_and_each_box_marks_its_element(page, models):
+    page.get_by_label("Model").select_option("org/pages")
+    attach(page, "picture", CAT)
+    send(page, "Convert.")
+    asked, output, place = models.next(), page.locator(".output"), "<loc_125><loc_250><loc_375><loc_400>"
+    asked.say(f"<doctag><title>{place}Sums</title><otsl><fcel>{MARKUP}<nl><fcel>b<loc_1")
+    expect(output.locator("h1, td")).to_have_text(["Sums", MARKUP, "b"])
+    asked.finish("></otsl><code><_C++_>a<b></code><picture><bar_chart></picture><text>End</text></doctag>")
+    expect(output.locator("pre, .tag-picture, p")).to_have_text(["a<b>", "", "End"])
+    assert output.locator("pre, .tag-picture").evaluate_all("all => all.map(e => e.title)") == [
+        "C++",
+        "bar chart",
+    ]
+    assert box_place(page) == PLACE
+    output.locator("h1").hover()
+    expect(page.locator(".box.marked")).to_have_count(1)
+
+
 def test_each_family_has_its_boxes_drawn_on_its_own_scale(page, models):
     named = "<|object_ref_start|>cat<|object_ref_end|><|box_start|>(250,500),(750,800)<|box_end|>"
     for model, answer, tokens, label in [

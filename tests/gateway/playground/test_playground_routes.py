@@ -2,6 +2,8 @@
 
 import asyncio
 import io
+import subprocess
+import sys
 
 import pytest
 from PIL import Image
@@ -28,7 +30,13 @@ def test_bad_input_gets_its_cause(http):
     assert "damaged" in error_of(http.post("/playground/api/pages/1", content=b"%PDF-"), 400)["message"]
     assert "number" in error_of(http.post("/playground/api/pages/-1", content=b"%PDF-"), 400)["message"]
     too_long = {"text": "a" * (MAX_MARKDOWN_CHARACTERS + 1)}
-    assert error_of(http.post("/playground/api/markdown", json=too_long), 400)["param"] == "text"
+    assert error_of(http.post("/playground/api/html", json=too_long), 400)["param"] == "text"
+
+
+def test_showing_doctags_loads_no_heavy_library():
+    code = "import sys, intarsia_gateway.playground.doctags_html; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert not {"docling_core", "torch", "openvino", "intarsia_runtime"} & set(loaded.split())
 
 
 def test_the_routes_source_is_not_served(http):
