@@ -10,10 +10,10 @@ from intarsia.jobs.builder import JobBuilder, Submission
 from intarsia.jobs.openai_messages import ChatMessage, job_messages
 from intarsia.jobs.openai_tools import EarlierCall, FunctionTool, ReasoningEffort, ToolOptions
 from intarsia.jobs.request_validation import MAX_MESSAGES, Schema, unsupported, validate
+from intarsia.schemas.functions import from_ollama
 from intarsia.settings import Settings
 from intarsia.v1.jobs_pb2 import Chat, Sampling
 from intarsia.wire.sampling_fields import SamplingFields, TokenLimit
-from intarsia_gateway.ollama.tool_schemas import as_json_schema
 
 MAX_CALLS = 512  # in one message, since each result is matched against them
 
@@ -41,7 +41,7 @@ def _format(given: Any) -> Any:
 
 def _tool(given: Any) -> Any:
     if isinstance(given, dict) and isinstance(function := given.get("function"), dict):
-        function = {**function, "parameters": as_json_schema(function.get("parameters"))}
+        function = {**function, "parameters": from_ollama(function.get("parameters"))}
         return {**given, "type": given.get("type") or "function", "function": function}  # Go's unset is ""
     return given
 

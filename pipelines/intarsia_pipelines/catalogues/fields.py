@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from intarsia.errors import InvalidRequest
-from intarsia.schemas.shape import Node, subschemas
-from intarsia_pipelines.catalogues.values import alternatives, is_printed, loosened, types_of
+from intarsia.schemas.nodes import Node, standing_alone, types_of
+from intarsia.schemas.options import alternatives
+from intarsia_pipelines.catalogues.values import is_printed, loosened
 from intarsia_pipelines.runs.rows import cell_text
 
 log = logging.getLogger(__name__)
@@ -135,11 +136,4 @@ def _schema_around(name: str, node: Any, root: Node) -> str:
     # A model expects more fields. Denied the token `",`, it would add a comma to the value instead.
     properties = {name: node, "" if name else "-": {"const": ""}}
     schema = {"type": "object", "properties": properties, "required": [name], "additionalProperties": False}
-    if any("$ref" in each for _, each in subschemas(node)):
-        # Through JSON, so that the field, which is in there twice, becomes two objects.
-        whole = {keyword: value for keyword, value in root.items() if keyword != "$id"}
-        schema = json.loads(json.dumps(schema | {"$defs": {"whole": whole}}))
-        for _, each in list(subschemas(schema)):
-            if str(each.get("$ref")).startswith("#"):
-                each["$ref"] = "#/$defs/whole" + each["$ref"][1:]
-    return json.dumps(loosened(schema), ensure_ascii=False)
+    return json.dumps(loosened(standing_alone(schema, root)), ensure_ascii=False)

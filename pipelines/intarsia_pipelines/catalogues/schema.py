@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from intarsia.errors import InvalidRequest
+from intarsia.schemas.nodes import OPENERS, resolve
 from intarsia_pipelines.catalogues.values import loosened
 
 log = logging.getLogger(__name__)
-
-_OPENERS = ("allOf", "anyOf", "oneOf", "$ref", "patternProperties", "additionalProperties")
 
 
 @dataclass(frozen=True)
@@ -29,11 +28,11 @@ class Schema:
             root = root["schema"]
         if not isinstance(root, dict):
             raise InvalidRequest("the schema must be a JSON object")
-        shape = _follow_reference(root)
+        shape = resolve(root, root)
         properties = shape.get("properties")
         fields = list(properties) if isinstance(properties, dict) else []
         required = shape.get("required")
-        is_closed = bool(fields) and all(shape.get(word, False) is False for word in _OPENERS)
+        is_closed = bool(fields) and all(shape.get(word, False) is False for word in OPENERS)
         if isinstance(required, list):
             is_closed &= all(name in fields for name in required)
         if is_closed:  # or the model could spend its tokens on fields that have no column
@@ -43,26 +42,12 @@ class Schema:
         return cls(root, loosened(root), fields, is_closed)
 
 
-def _follow_reference(root: dict[str, Any]) -> dict[str, Any]:
-    target: Any = root
-    if isinstance(reference := root.get("$ref"), str) and reference.startswith("#/"):
-        for step in reference[2:].split("/"):
-            target = target.get(step) if isinstance(target, dict) else None
-    return target if isinstance(target, dict) else root
-
-
 def _check_enforceable(text: str) -> None:
     """Here, since otherwise every row would fail alike."""
-    from llguidance import LLMatcher
-
-    from intarsia.schemas.repair import enforceable_schema
+    from intarsia.schemas.repair import enforceable_schema, fault_of
 
     text, unenforced = enforceable_schema(text)
     if unenforced:
         log.warning("answers may break these rules of the schema: %s", ", ".join(unenforced))
-    try:
-        problem = LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(text))
-    except ValueError as error:
-        problem = str(error)
-    if problem:
+    if problem := fault_of(text):
         raise InvalidRequest(f"the JSON schema cannot be enforced: {problem.strip().splitlines()[0]}")

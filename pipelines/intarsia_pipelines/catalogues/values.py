@@ -7,20 +7,18 @@ that it does not expect, which gives a wrong value that looks right.
 import copy
 import json
 import operator
-import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
 
-from intarsia.schemas.shape import Node, resolve, subschemas
+from intarsia.schemas.nodes import Node, subschemas, types_of
+from intarsia.schemas.options import alternatives, has_tags_of, item_schemas, property_schemas
 from intarsia_pipelines.catalogues.printed import NUMBER_PATTERN, Conventions, Unclear
 
 MAX_DATE_LENGTH = 48
 # Room for the token that passes `maxLength`, which shows that the model had more to say.
 LENGTH_SLACK = 24
 CUT_MARK = "…"
-MAX_ALTERNATIVES = 4096
 
 _DATE_FORMATS = ("date", "time", "date-time")
 # Up to these, as in a rating, a number is not copied from print, and the grammar holds it to its bounds.
@@ -53,33 +51,6 @@ def is_printed(node: Node) -> bool:
     return bool(_date_format(node)) or _is_printed_number(node)
 
 
-def types_of(node: Node) -> list[Any]:
-    kind = node.get("type", [])
-    return kind if isinstance(kind, list) else [kind]
-
-
-def alternatives(node: Any, root: Node) -> list[Node]:
-    """What a value may be, each with its `$ref`s and `allOf`s merged into it."""
-    found: list[Node] = []
-    pending: list[Any] = [node]
-    for _ in range(MAX_ALTERNATIVES):  # references can form a circle
-        if not pending:
-            break
-        own = dict(node) if isinstance(node := pending.pop(), dict) else {}
-        if own.pop("nullable", False) is True:
-            pending += [{"type": "null"}, own]
-        elif (target := resolve(own, root)) is not own:
-            del own["$ref"]
-            pending.append(_merged(target, own))
-        elif parts := own.pop("allOf", None):
-            pending.append(_merged(parts[0], own | {"allOf": parts[1:]}))
-        elif branches := own.pop("anyOf", None) or own.pop("oneOf", None):
-            pending += (_merged(branch, own) for branch in reversed(branches))
-        else:
-            found.append(own)
-    return found
-
-
 @dataclass
 class Converter:
     """Turns answers to the loosened schema into values of the user's. What it cannot convert becomes null."""
@@ -91,14 +62,14 @@ class Converter:
     def convert(self, value: Any, nodes: list[Any], path: str) -> Any:
         options = [option for node in nodes for option in alternatives(node, self.root)]
         if isinstance(value, dict):
-            fitting = [option for option in options if _has_tags_of(value, option)]
+            fitting = [option for option in options if has_tags_of(value, option)]
             return {
-                name: self.convert(item, [*_properties(fitting, name)], f"{path}.{name}".lstrip("."))
+                name: self.convert(item, [*property_schemas(fitting, name)], f"{path}.{name}".lstrip("."))
                 for name, item in value.items()
             }
         if isinstance(value, list):
             return [
-                self.convert(item, [*_items(options, index)], f"{path}[{index + 1}]")
+                self.convert(item, [*item_schemas(options, index)], f"{path}[{index + 1}]")
                 for index, item in enumerate(value)
             ]
         return self._text(value, options, path or "answer") if isinstance(value, str) else value
@@ -126,16 +97,6 @@ class Converter:
             self.notes.append(f"{path}: cut to {limit} characters (maxLength)")
             return _shortened(text, limit)
         return text
-
-
-def _merged(first: Any, second: Node) -> Node:
-    first = first if isinstance(first, dict) else {}
-    merged: Node = first | second
-    if "properties" in first and "properties" in second:
-        merged["properties"] = first["properties"] | second["properties"]
-    if "allOf" in first and "allOf" in second:
-        merged["allOf"] = first["allOf"] + second["allOf"]
-    return merged
 
 
 def _is_free(node: Node) -> bool:
@@ -177,27 +138,3 @@ def _shortened(text: str, limit: int) -> str:
     """Whole words, where the first one fits."""
     start = text[: limit - len(CUT_MARK) + 1]
     return (start.rpartition(" ")[0].rstrip() or start[:-1]) + CUT_MARK
-
-
-def _has_tags_of(value: dict[str, Any], option: Node) -> bool:
-    """Tells the objects of a union apart by their fixed values."""
-    fixed = ((name, node) for name, node in option.get("properties", {}).items() if isinstance(node, dict))
-    return all(value.get(name, node["const"]) == node["const"] for name, node in fixed if "const" in node)
-
-
-def _properties(options: list[Node], name: str) -> Iterator[Any]:
-    for option in options:
-        if name in option.get("properties", ()):
-            yield option["properties"][name]
-        else:
-            yield from (
-                node for key, node in option.get("patternProperties", {}).items() if re.search(key, name)
-            )
-            yield from filter(None, [option.get("additionalProperties")])
-
-
-def _items(options: list[Node], index: int) -> Iterator[Any]:
-    for option in options:
-        items = option.get("items")
-        first, rest = (items, option.get("additionalItems")) if isinstance(items, list) else ([], items)
-        yield from filter(None, (option.get("prefixItems", first)[index : index + 1] or [rest]))

@@ -13,8 +13,9 @@ from dataclasses import dataclass
 from llguidance import LLMatcher
 
 from intarsia.errors import InvalidRequest
+from intarsia.schemas.nodes import Node, resolve, rules_of, subschemas
 from intarsia.schemas.patterns import enforceable_patterns
-from intarsia.schemas.shape import Node, check_fixed_text, check_width, resolve, subschemas
+from intarsia.schemas.shape import check_fixed_text, check_width
 
 _FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
 # Any string will do for these.
@@ -26,7 +27,6 @@ _MAX_NAMED = 64
 _MAX_PATH_LENGTH = 200
 
 _LARGEST_BOUND = 9 * 10**18  # llguidance counts in 64 bits
-_NOTES = {"title", "description", "default", "examples"}
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def _repair(schema: Node) -> Repaired:
         if node.pop("uniqueItems", False) and node.get("maxItems") not in (0, 1):
             loosened.append("uniqueItems")
         unenforced += (path + keyword for keyword in loosened)
-    if any("oneOf" in node for _, node in nodes) and "oneOf" in _fault(root):
+    if any("oneOf" in node for _, node in nodes) and "oneOf" in fault_of(json.dumps(root)):
         # llguidance takes `oneOf` only where it can show that no value fits two alternatives.
         for path, node in nodes:
             if "oneOf" in node:
@@ -109,14 +109,13 @@ def _repair_pattern(node: Node) -> Iterator[str]:
 
 def _repair_keys(node: Node, root: Node) -> Iterator[str]:
     """`propertyNames` is how a dictionary with typed keys is written."""
-    names = resolve(node.pop("propertyNames", True), root)
-    rules = {k: v for k, v in names.items() if k not in _NOTES} if isinstance(names, dict) else None
-    if rules is not None and rules.get("type") == "string":
+    rules = rules_of(resolve(node.pop("propertyNames", True), root))
+    if rules.get("type") == "string":
         del rules["type"]
-    if names is True or rules == {}:
+    if not rules:
         return
     values = node.get("additionalProperties", True)
-    if rules is None or node.keys() & {"properties", "patternProperties"}:
+    if node.keys() & {"properties", "patternProperties"}:
         yield "propertyNames"
     elif rules.keys() == {"enum"} or rules.keys() == {"const"}:
         keys = rules.get("enum", [rules.get("const")])
@@ -174,5 +173,9 @@ def _require(node: Node, rule: Node) -> None:
         node |= rule
 
 
-def _fault(schema: Node) -> str:
-    return LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(json.dumps(schema)))
+def fault_of(schema: str) -> str:
+    """Why llguidance refuses it; empty if it does not."""
+    try:
+        return LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(schema))
+    except ValueError as error:
+        return str(error)

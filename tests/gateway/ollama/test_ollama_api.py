@@ -7,11 +7,11 @@ import ollama
 import pytest
 
 from intarsia.errors import Unavailable
+from intarsia.schemas.functions import from_ollama
 from intarsia.settings import load_settings
 from intarsia.v1.jobs_pb2 import Event, Final, Started, Tokens, ToolCall
 from intarsia_gateway.ollama.replies import LineEncoder, Replies
 from intarsia_gateway.ollama.request import ChatRequest, GenerateRequest
-from intarsia_gateway.ollama.tool_schemas import as_json_schema
 from tests.gateway import calls
 from tests.gateway.calls import CITY_TOOL, complete, file_of, picture
 
@@ -101,7 +101,7 @@ def test_results_find_their_calls_by_name_or_by_order():
 
 def test_schemas_as_the_clients_write_them_are_repaired():
     given = {"type": "", "required": None, "properties": {"type": {"type": "integer, string"}}}
-    assert as_json_schema(given) == {"properties": {"type": {"type": ["integer", "string"]}}}
+    assert from_ollama(given) == {"properties": {"type": {"type": ["integer", "string"]}}}
     [tool] = job_of(messages=HELLO, tools=[{"type": "", "function": {"name": "now"}}]).chat.tools
     assert tool.name == "now"
 

@@ -1,13 +1,13 @@
 """The grammar of one function's arguments, from as much of its schema as can be enforced."""
 
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from llguidance import LLMatcher
 
 from intarsia.errors import InvalidRequest
+from intarsia.schemas.functions import closed, most_that_fits
 from intarsia.schemas.repair import repair
 from intarsia.v1.jobs_pb2 import Tool
 from intarsia_worker.text.calls.parameters import (
@@ -21,20 +21,8 @@ from intarsia_worker.text.calls.parameters import (
 from intarsia_worker.text.grammar import json_schema_in_lark
 from intarsia_worker.text.tags import literal
 
-MAX_LOOSENED_PROPERTIES = 64  # each is compiled on its own, to find those at fault
-
 # Rules that every function's expression may use.
 SHARED_RULES = f"free_value[lazy]: /(?s:.*)/ {literal(END_PARAMETER)}"
-
-_OPEN_KEYWORDS = {"additionalProperties", "patternProperties", "$ref", "allOf", "anyOf", "oneOf"}
-_PYTHON_TYPES = {
-    "str": "string",
-    "int": "integer",
-    "float": "number",
-    "bool": "boolean",
-    "list": "array",
-    "dict": "object",
-}
 
 
 @dataclass(frozen=True)
@@ -49,7 +37,7 @@ def arguments_of(tool: Tool, has_parameter_tags: bool, param: str) -> Arguments:
         """Raises ValueError if llguidance cannot follow the schema."""
         options = {"lenient": is_loosened, "coerce_one_of": is_loosened}
         try:
-            schema = _closed(schema)
+            schema = closed(schema)
             parameters = parameters_of(schema) if has_parameter_tags else None
             expression = (
                 _elements(parameters, options) if has_parameter_tags else json_schema_in_lark(schema, options)
@@ -76,44 +64,7 @@ def arguments_of(tool: Tool, has_parameter_tags: bool, param: str) -> Arguments:
     except ValueError as error:
         if tool.is_strict:
             raise InvalidRequest(f"`{param}` is strict, and cannot be enforced: {error}", param) from None
-    if fits(schema):
-        return attempt(schema)
-    properties, required = schema.get("properties"), schema.get("required")
-    if not isinstance(properties, dict) or len(properties) > MAX_LOOSENED_PROPERTIES:
-        return attempt({})
-    shared = {name: schema[name] for name in ("$defs", "definitions") if name in schema}
-    kept: dict[str, Any] = {
-        key: next(
-            (p for p in _plainer(part) if fits({**shared, "properties": {key: p}, "required": [key]})), {}
-        )
-        for key, part in properties.items()
-    }
-    required = [key for key in required if isinstance(key, str)] if isinstance(required, list) else []
-    loosened = {**shared, "properties": kept, "required": required}
-    return attempt(loosened if fits(loosened) else {})
-
-
-def _closed(schema: dict[str, Any]) -> dict[str, Any]:
-    """Of an object with no keys but those that it lists, since a function takes no others."""
-    schema = schema | {"type": "object"}
-    if "properties" not in schema:
-        return schema
-    unlisted: dict[str, Any] = {
-        key: {} for key in schema.get("required", ()) if key not in schema["properties"]
-    }
-    closing = {} if schema.keys() & _OPEN_KEYWORDS else {"additionalProperties": False}
-    return schema | {"properties": schema["properties"] | unlisted} | closing
-
-
-def _plainer(part: Any) -> Iterator[Any]:
-    """A property's schema, and then its type alone."""
-    yield part
-    kind = part.get("type") if isinstance(part, dict) else part
-    if isinstance(kind, str):
-        kind = _PYTHON_TYPES.get(kind.lower(), kind.lower())
-        if isinstance(part, dict):
-            yield {name: value for name, value in part.items() if name != "required"} | {"type": kind}
-        yield {"type": kind}
+    return attempt(most_that_fits(schema, fits))
 
 
 def _elements(parameters: dict[str, Parameter] | None, options: dict[str, Any]) -> str:

@@ -7,13 +7,11 @@ from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer
 
-from intarsia.schemas.shape import resolve
+from intarsia.schemas.functions import parameter_schema
+from intarsia.schemas.nodes import rules_of
 
 PARAMETER, AFTER_KEY, END_PARAMETER = "<parameter=", ">\n", "\n</parameter>\n"
 KEY = r'[^<>\n"\\]+'
-
-_NOTES = {"title", "description", "default", "examples", "deprecated", "$comment"}
-_NOTES |= {"example", "readOnly", "writeOnly", "nullable"}  # OpenAPI's; the repair has spelt out `nullable`
 
 
 @dataclass(frozen=True)
@@ -80,9 +78,9 @@ class Parameter:
     @property
     def _branches(self) -> list[dict[str, Any]]:
         """The schema's alternatives, without what only describes them."""
-        rules = _rules(self.schema)
+        rules = rules_of(self.schema)
         if rules.keys() == {"anyOf"}:
-            return [_rules(branch) for branch in rules["anyOf"]]
+            return [rules_of(branch) for branch in rules["anyOf"]]
         if rules.keys() == {"type"} and isinstance(rules["type"], list):
             return [{"type": kind} for kind in rules["type"]]
         return [rules]
@@ -100,29 +98,7 @@ def parameters_of(schema: dict[str, Any]) -> dict[str, Parameter] | None:
     if odd := [key for key in schema["properties"] if not re.fullmatch(KEY, key)]:
         raise ValueError(f"this model's format cannot write the key {odd[0][:40]!r}")
     return {
-        key: Parameter(_standing_alone(part, schema), key in schema.get("required", ()))
+        key: Parameter(parameter_schema(part, schema), key in schema.get("required", ()))
         for key, part in schema["properties"].items()
         if part is not False
     }
-
-
-def _rules(schema: Any) -> dict[str, Any]:
-    if not isinstance(schema, dict):
-        return {} if schema else {"not": {}}
-    return {name: value for name, value in schema.items() if name not in _NOTES and not name.startswith("x-")}
-
-
-def _referred(schema: Any, whole: dict[str, Any]) -> dict[str, Any]:
-    """Its rules, or those that it merely refers to, as Pydantic does for an enum."""
-    rules = _rules(schema)
-    return _rules(resolve(rules, whole)) if rules.keys() == {"$ref"} else rules
-
-
-def _standing_alone(part: Any, whole: dict[str, Any]) -> dict[str, Any]:
-    rules = _referred(part, whole)
-    if rules.keys() == {"anyOf"}:
-        rules = {"anyOf": [_referred(branch, whole) for branch in rules["anyOf"]]}
-    if '"$ref"' not in json.dumps(rules):
-        return rules
-    moved = json.dumps({"allOf": [part], "$defs": {"whole": whole}})
-    return dict(json.loads(moved.replace('"$ref": "#', '"$ref": "#/$defs/whole')))

@@ -7,13 +7,12 @@ from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core import from_json
 
 from intarsia.jobs.request_validation import Schema
+from intarsia.schemas.nodes import looks_like_schema
 
 GivenSchema = Annotated[
     dict[str, Any],
     BeforeValidator(lambda value: from_json(value, allow_inf_nan=False) if isinstance(value, str) else value),
 ]
-
-_SCHEMA_KEYWORDS = {"type", "properties", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
 
 
 class JsonSchema(Schema):
@@ -25,7 +24,7 @@ class JsonSchema(Schema):
     @model_validator(mode="before")
     @classmethod
     def _wrap_bare_schema(cls, value: Any) -> Any:
-        if isinstance(value, dict) and "schema" not in value and _SCHEMA_KEYWORDS & value.keys():
+        if isinstance(value, dict) and "schema" not in value and looks_like_schema(value):
             own = {name: value[name] for name in ("name", "strict") if name in value}
             return own | {"schema": {name: item for name, item in value.items() if name not in own}}
         return value
