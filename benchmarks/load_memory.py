@@ -15,7 +15,6 @@ import resource
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from importlib import import_module
 from pathlib import Path
 
 import psutil
@@ -63,8 +62,6 @@ def measure(model, half, precision):
     from intarsia_worker.runners.torch.model import load_decoder
 
     family, dtype = load_family(ModelSettings(model=model)), getattr(torch, DTYPES[precision])
-    if half == "tower":
-        import_module(f"intarsia_runtime.models.{family.name}.tower")
     before = psutil.Process().memory_info().rss
     if half == "tower":
         tensors = build_tower(family, dtype).state_dict()

@@ -10,7 +10,7 @@ from pathlib import Path
 # A regular expression, since parsing or importing the modules would slow every start.
 _IMPORT = re.compile(r"^ *from (intarsia_[\w.]+) import (\([^)]*\)|.*)", re.MULTILINE)
 _PACKAGES = ("intarsia_runtime", "intarsia_vision", "intarsia_worker")
-_TOWERS = "intarsia_runtime.models.tower"
+_TOWERS = "intarsia_runtime.models.tower_layers"
 _CHECKPOINT, _ADAPTERS = "intarsia_runtime.checkpoints.checkpoint", "intarsia_runtime.checkpoints.lora"
 _LOADER = "intarsia_runtime.artifacts"  # it calls builders, and has a version of its own
 
@@ -30,8 +30,8 @@ def imported_by(modules: Iterable[str]) -> list[str]:
             pending += _imports(_source(module))
             if module == _CHECKPOINT:  # its subclass merges an adapter into the tensors
                 pending.append(_ADAPTERS)
-        if _TOWERS in found:  # it imports a family's tower by name
-            towers = (name.replace(".facts", ".tower") for name in found if name.endswith(".facts"))
+        if _TOWERS in found:  # it imports a family's description by name
+            towers = (name.replace(".facts", ".description") for name in found if name.endswith(".facts"))
             pending += [name for name in towers if name not in found and _source(name)]
     return sorted(found)
 

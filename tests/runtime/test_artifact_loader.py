@@ -9,6 +9,7 @@ from intarsia_runtime.artifacts import MANIFEST, load_artifact
 from intarsia_runtime.models.idefics3.facts import Idefics3
 
 PACKER = "intarsia_worker.runners.native.packing:build"
+TOWER_PACKER = "intarsia_vision.encoders.native.packing:build"
 EXPORTER = "intarsia_vision.encoders.export:export_openvino"
 WEIGHTS = bytes(range(256)) * 64
 
@@ -65,10 +66,13 @@ def test_damage_that_keeps_the_size_and_the_time_is_found(tmp_path, builds, monk
         (PACKER, "intarsia_runtime.models.llama_style", True),
         (PACKER, "intarsia_runtime.checkpoints.checkpoint", True),
         (PACKER, "intarsia_worker.engine.scheduler", False),
-        (PACKER, "intarsia_runtime.models.idefics3.tower", False),
-        (EXPORTER, "intarsia_runtime.models.idefics3.tower", True),
+        (PACKER, "intarsia_runtime.models.idefics3.description", False),
+        (EXPORTER, "intarsia_runtime.models.idefics3.description", True),
         (EXPORTER, "intarsia_runtime.models.tower", True),
-        (EXPORTER, "intarsia_runtime.models.llava.tower", False),
+        (EXPORTER, "intarsia_runtime.checkpoints.tower_weights", True),
+        (TOWER_PACKER, "intarsia_vision.encoders.native.numpy_tower", True),
+        (TOWER_PACKER, "intarsia_runtime.models.tower", False),
+        (EXPORTER, "intarsia_runtime.models.llava.description", False),
     ],
 )
 def test_the_key_follows_the_code_that_builds_it(tmp_path, builds, monkeypatch, builder, module, matters):

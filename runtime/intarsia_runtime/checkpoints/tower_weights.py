@@ -1,23 +1,29 @@
 """The fp32 values of the parts in a tower's description."""
 
 import math
+import re
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from intarsia.errors import ConfigError
 from intarsia.tensors import FloatArray
 from intarsia_runtime.checkpoints.checkpoint import Checkpoint
-from intarsia_runtime.models.tower_layers import Linear, Norm, Patches, Positions, TowerSpec
+from intarsia_runtime.models.tower_layers import Linear, Norm, Patches, Positions, Resampler
 
 Affine = tuple[FloatArray, FloatArray]  # weights, and a bias that may be all zeros
 
+_AFTER_LAYER = re.compile(r"(?<=\d\.).*")
+
 
 class TowerWeights:
-    """Holds the tensors as stored. Raises ConfigError for one that is missing or has another shape."""
+    """Holds one layer at a time. Raises ConfigError for a tensor that is missing or has another shape."""
 
-    def __init__(self, spec: TowerSpec, checkpoint: Checkpoint) -> None:
-        self._folder = checkpoint.folder
-        self._tensors = dict(checkpoint.tensors(spec.prefixes))
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint, self._folder = checkpoint, checkpoint.folder
+        self._tensors: dict[str, NDArray[Any]] = {}
 
     def linear(self, part: Linear) -> Affine:
         def read(name: str, *inputs: int) -> FloatArray:
@@ -36,6 +42,12 @@ class TowerWeights:
         weights = self._read(f"{part.name}.weight", part.size)
         return weights, np.zeros_like(weights) if part.is_rms else self._read(f"{part.name}.bias", part.size)
 
+    def normalised(self, part: Norm, x: FloatArray) -> FloatArray:
+        weights, bias = self.norm(part)
+        centred = x if part.is_rms else x - x.mean(1, keepdims=True)
+        standard: FloatArray = centred / np.sqrt(np.square(centred).mean(1, keepdims=True) + part.eps)
+        return standard * weights + bias
+
     def convolution(self, patches: Patches) -> Affine:
         """The filters are [outputs, frames * size * size, 3], in the order of a patch's bytes."""
         part, frames = patches.linear, [patches.frames] if patches.frames else []
@@ -50,10 +62,27 @@ class TowerWeights:
         taps = _bicubic_taps(part.side, part.stretched_to)
         return (taps @ (taps @ table.reshape(part.side, -1)).reshape(-1, part.side, width)).reshape(-1, width)
 
-    def vector(self, name: str, size: int) -> FloatArray:
-        return self._read(name, size)
+    def positions(self, patches: Patches) -> FloatArray:
+        """What is added to each row, a class token included. If pieces vary in size, the stored table."""
+        assert patches.positions
+        extra, width = int(bool(patches.class_token)), patches.linear.outputs
+        table = self.table(patches.positions, width, extra)
+        if patches.side:
+            table[extra:] = by_cell(table[extra:].reshape(patches.side, patches.side, -1), patches.cell)
+        if patches.class_token:
+            table[0] += self._read(patches.class_token, width)
+        return table
+
+    def learned_queries(self, part: Resampler) -> FloatArray:
+        """Already projected, since they do not depend on the image."""
+        width = part.query_norm.size
+        queries = self.normalised(part.query_norm, self.table(part.queries, width))
+        weights, bias = self.linear(part.attention.query)
+        return (queries + self.table(replace(part.positions, stretched_to=0), width)) @ weights.T + bias
 
     def _read(self, name: str, *shape: int) -> FloatArray:
+        if name not in self._tensors:  # with the rest of its layer, since a pickle opens slowly
+            self._tensors = dict(self._checkpoint.tensors(_AFTER_LAYER.sub("", name)))
         if name not in self._tensors:
             raise ConfigError(f"{self._folder} lacks the vision tensor {name}")
         if (tensor := self._tensors[name]).shape != shape:
@@ -62,6 +91,13 @@ class TowerWeights:
                 f"but config.json implies {list(shape)}"
             )
         return tensor.astype(np.float32)
+
+
+def by_cell(grid: NDArray[Any], cell: int) -> NDArray[Any]:
+    """[side, side, ...] to [side * side, values]."""
+    side = len(grid)
+    cells = grid.reshape(side // cell, cell, side // cell, cell, *grid.shape[2:])
+    return cells.swapaxes(1, 2).reshape(side**2, -1)
 
 
 def _bicubic_taps(length: int, stretched: int) -> FloatArray:

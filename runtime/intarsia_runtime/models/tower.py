@@ -1,60 +1,49 @@
-"""Torch towers, from `Family.tower_inputs` to [batch, rows, embedding width], and what they share."""
+"""Any described tower in Torch, from the family's `tower_inputs` to [batch, rows, embedding width].
 
-from importlib import import_module
-from typing import Any
+OpenVINO and TensorRT trace it once for all images, so whatever depends on an image's size is a tensor.
+"""
 
-import ml_dtypes
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import assert_never
+
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.nn import functional
 
-from intarsia.errors import ConfigError
-from intarsia_runtime.checkpoints.checkpoint import Checkpoint
+from intarsia.tensors import FloatArray
+from intarsia_runtime.backends import Unsupported
+from intarsia_runtime.checkpoints.tower_weights import TowerWeights
 from intarsia_runtime.models.base import Family
+from intarsia_runtime.models.tower_layers import (
+    Attention,
+    Block,
+    GatedMlp,
+    Linear,
+    Merger,
+    Mlp,
+    Norm,
+    Resampler,
+    TowerLayer,
+    TowerSpec,
+    describe_tower,
+)
 
+Inputs = Mapping[str, Tensor]
+Function = Callable[[Tensor], Tensor]
 
-class Tower(nn.Module):
-    """Built on the meta device, then filled by `load_weights`."""
-
-    # A prefix of the checkpoint's tensor names, and the prefix that takes its place in this module.
-    sources: dict[str, str]
-
-    def __init__(self, family: Family, plain_attention: bool) -> None:
-        super().__init__()
-        self.plain_attention = plain_attention
-        self.normalize = Normalize(family)
-
-    def precompute(self) -> None:
-        """Derive constants from the loaded weights."""
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
-        """[batch, tokens, heads, head size] in and [batch, tokens, width] out. `mask` is added to scores."""
-        query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-        mixed: Tensor
-        if self.plain_attention:
-            scores = query * float(query.shape[-1]) ** -0.5 @ key.transpose(2, 3)
-            scores = scores if mask is None else scores + mask
-            mixed = scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
-        else:
-            mixed = nn.functional.scaled_dot_product_attention(query, key, value, mask)
-        return mixed.transpose(1, 2).flatten(2)
-
-
-class Normalize(nn.Module):
-    """Bytes with channels last to the tower's floats, so that the host neither converts nor copies them."""
-
-    scale: Tensor
-    shift: Tensor
-
-    def __init__(self, family: Family) -> None:
-        super().__init__()
-        mean, std = (torch.tensor(values, device="cpu") for values in (family.pixel_mean, family.pixel_std))
-        self.register_buffer("scale", 1 / (255 * std), persistent=False)
-        self.register_buffer("shift", -mean / std, persistent=False)
-
-    def forward(self, pixels: Tensor, dtype: torch.dtype) -> Tensor:
-        return (pixels.float() * self.scale + self.shift).to(dtype)
+_ACTIVATIONS: dict[str, Function] = {
+    "gelu": functional.gelu,
+    **dict.fromkeys(
+        ("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), partial(functional.gelu, approximate="tanh")
+    ),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "relu": functional.relu,
+    "silu": functional.silu,
+    "swish": functional.silu,
+}
 
 
 def build_tower(
@@ -62,52 +51,245 @@ def build_tower(
     dtype: torch.dtype = torch.float32,
     device: str | torch.device = "cpu",
     plain_attention: bool = False,
-) -> torch.nn.Module:
+) -> nn.Module:
     """The family's tower with its weights. `plain_attention` uses matmuls where fused attention fails."""
     family.checkpoint.require_tensors()
-    tower_class = import_module(f"{__package__}.{family.name}.tower").TOWER
-    with torch.device("meta"):
-        tower: Tower = tower_class(family, plain_attention)
-    load_weights(tower, family.checkpoint, dtype, device)
-    tower.requires_grad_(False).precompute()
-    return tower.eval()
+    parts = _Parts(describe_tower(family), TowerWeights(family.checkpoint), dtype, device, plain_attention)
+    return _Tower(family, parts).eval()
 
 
-def linear_from(weight: Tensor, bias: Tensor | None) -> nn.Linear:
-    layer = nn.Linear(weight.shape[1], weight.shape[0], bias is not None, device="meta")
-    layer.weight = nn.Parameter(weight.clone(memory_format=torch.contiguous_format), requires_grad=False)
-    if bias is not None:
-        layer.bias = nn.Parameter(bias.clone(), requires_grad=False)
-    return layer
+@dataclass(frozen=True)
+class _Parts:
+    """Makes the module for each part of a description, with its weights on the device."""
+
+    spec: TowerSpec
+    weights: TowerWeights
+    dtype: torch.dtype
+    device: str | torch.device
+    plain_attention: bool
+
+    def parameter(self, values: FloatArray) -> nn.Parameter:
+        tensor = torch.from_numpy(np.ascontiguousarray(values)).to(self.device, self.dtype)
+        return nn.Parameter(tensor, requires_grad=False)
+
+    def affine(self, weights: FloatArray, bias: FloatArray) -> nn.Linear:
+        layer = nn.Linear(weights.shape[1], len(weights), bias=False, device="meta")
+        layer.weight = self.parameter(weights)
+        if bias.any():
+            layer.bias = self.parameter(bias)
+        return layer
+
+    def linear(self, *parts: Linear) -> nn.Linear:
+        """One product, with the parts' outputs side by side."""
+        return self.affine(*map(np.concatenate, zip(*map(self.weights.linear, parts), strict=True)))
+
+    def projection(self, part: Linear | Mlp | GatedMlp) -> nn.Module:
+        return self.linear(part) if isinstance(part, Linear) else _Mlp(part, self)
+
+    def layer(self, part: TowerLayer) -> nn.Module:
+        match part:
+            case Norm():
+                return _Norm(part, self)
+            case Block():
+                return _Block(part, self)
+            case Merger():
+                return _Merger(part, self)
+            case Resampler():
+                return _Resampler(part, self)
+            case _:
+                assert_never(part)
 
 
-def load_weights(
-    tower: Tower, checkpoint: Checkpoint, dtype: torch.dtype, device: str | torch.device
-) -> None:
-    """Read the tower's tensors and no others, converting each as it arrives."""
-    shapes = {name: parameter.shape for name, parameter in tower.named_parameters()}
-    targets = {
-        name: target + name.removeprefix(source)
-        for source, target in tower.sources.items()
-        for name in checkpoint.weight_map
-        if name.startswith(source) and target + name.removeprefix(source) in shapes
-    }
-    if missing := sorted(shapes.keys() - set(targets.values())):
-        raise ConfigError(f"{checkpoint.folder} lacks {len(missing)} vision tensors, such as {missing[0]}")
-    weights = {}
-    for name, array in checkpoint.tensors(tuple(targets)):
-        if target := targets.get(name):
-            if array.shape != shapes[target]:
-                raise ConfigError(
-                    f"{name} in {checkpoint.folder} has the shape {list(array.shape)}, "
-                    f"but config.json implies {list(shapes[target])}"
-                )
-            weights[target] = _as_tensor(array).to(device, dtype)
-    tower.load_state_dict(weights, assign=True, strict=False)
-    tower.normalize.to(device)
+class _Tower(nn.Module):
+    def __init__(self, family: Family, parts: _Parts) -> None:
+        super().__init__()
+        self.spec, self.input_names = parts.spec, tuple(family.tower_axes)
+        self.patches = _Patches(family, parts)
+        self.layers = nn.ModuleList(map(parts.layer, self.spec.layers))
+        self.kept = {depth for part in self.spec.layers if isinstance(part, Merger) for depth in part.depths}
+
+    def forward(self, *tensors: Tensor) -> Tensor:
+        inputs = dict(zip(self.input_names, tensors, strict=True))
+        x = self.patches(inputs)  # [batch, patches, width]
+        earlier: dict[int, Tensor] = {}
+        slots: dict[int, Tensor] = {}
+        for depth, (part, layer) in enumerate(zip(self.spec.layers, self.layers, strict=True)):
+            if depth in self.kept:
+                earlier[depth] = x
+            match part:
+                case Norm():
+                    x = layer(x)
+                case Block():
+                    x = layer(x, inputs)
+                case Merger():
+                    slots[part.slot] = layer(_side_by_side([earlier[each] for each in part.depths] or [x]))
+                case Resampler():
+                    slots[0] = layer(x)
+                case _:
+                    assert_never(part)
+        return _side_by_side([slots[slot] for slot in sorted(slots)])[:, self.spec.skipped_rows :]
 
 
-def _as_tensor(array: NDArray[Any]) -> Tensor:
-    if array.dtype == ml_dtypes.bfloat16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
+class _Patches(nn.Module):
+    """Takes bytes, so that the host neither converts nor copies them. ONNX 17 has no convolution in bf16."""
+
+    def __init__(self, family: Family, parts: _Parts) -> None:
+        super().__init__()
+        part = self.part = parts.spec.patches
+        mean, std = np.array([family.pixel_mean, family.pixel_std], np.float32)
+        self.scale, self.shift = map(
+            replace(parts, dtype=torch.float32).parameter, (1 / (255 * std), -mean / std)
+        )
+        filters, bias = parts.weights.convolution(part)
+        self.linear = parts.affine(filters.reshape(len(bias), -1), bias)
+        self.positions = parts.parameter(parts.weights.positions(part)) if part.positions else None
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        side, size, cell = self.part.side, self.part.size, self.part.cell
+        pixels = inputs["pixels" if side else "patches"].float() * self.scale + self.shift
+        pixels = pixels.to(self.linear.weight.dtype)
+        if side:
+            cells = pixels[:, : side * size, : side * size].reshape(
+                -1, cell, size, side // cell, cell, size * 3
+            )
+            pixels = cells.permute(0, 3, 1, 4, 2, 5)
+        x: Tensor = self.linear(pixels.reshape(*_rows(side**2), self.linear.in_features))
+        if self.positions is None:
+            return x
+        if not side:
+            corners = functional.embedding(inputs["corners"], self.positions)
+            return x + (corners * inputs["corner_weights"].to(x.dtype)[:, :, None]).sum(1)
+        if not self.part.class_token:
+            return x + self.positions
+        class_token = self.positions[:1].expand(x.shape[0], 1, -1)
+        return torch.cat([class_token, x + self.positions[1:]], dim=1)
+
+
+class _Norm(nn.Module):
+    def __init__(self, part: Norm, parts: _Parts) -> None:
+        super().__init__()
+        self.part = part
+        self.weight, self.bias = map(parts.parameter, parts.weights.norm(part))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.part.is_rms:
+            return functional.layer_norm(x, (self.part.size,), self.weight, self.bias, self.part.eps)
+        wide = x.float()  # squares overflow fp16
+        return self.weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + self.part.eps)).to(
+            x.dtype
+        )
+
+
+class _Mlp(nn.Module):
+    def __init__(self, part: Mlp | GatedMlp, parts: _Parts) -> None:
+        super().__init__()
+        if part.activation not in _ACTIVATIONS:
+            raise Unsupported(f"it has no {part.activation} activation")
+        self.activate = _ACTIVATIONS[part.activation]
+        self.gate = parts.linear(part.gate) if isinstance(part, GatedMlp) else None
+        self.up, self.down = parts.linear(part.up), parts.linear(part.down)
+
+    def forward(self, x: Tensor) -> Tensor:
+        inner = self.activate(self.gate(x)) * self.up(x) if self.gate else self.activate(self.up(x))
+        output: Tensor = self.down(inner)
+        return output
+
+
+class _Attention(nn.Module):
+    """From queries, keys and values, each [batch, rows, heads, head size], to [batch, rows, width]."""
+
+    def __init__(self, part: Attention, parts: _Parts) -> None:
+        super().__init__()
+        self.part, self.plain, self.out = part, parts.plain_attention, parts.linear(part.out)
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, inputs: Inputs) -> Tensor:
+        part, mask = self.part, None
+        if part.rotary:
+            query, key = (_rotate(heads, inputs["cos"], inputs["sin"]) for heads in (query, key))
+        if part.window:  # windows run as one batch, and the mask hides slots that lie outside the image
+            members, shape = (
+                inputs["window_patches"].flatten(),
+                (-1, part.window, part.num_heads, part.head_size),
+            )
+            query, key, value = (x.index_select(1, members).reshape(shape) for x in (query, key, value))
+            mask = inputs["window_mask"].to(query.dtype)[:, None, None]
+        query, key, value = (heads.transpose(1, 2) for heads in (query, key, value))
+        if self.plain:
+            scores = query * part.head_size**-0.5 @ key.transpose(2, 3)
+            scores = scores if mask is None else scores + mask
+            mixed = scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+        else:
+            mixed = functional.scaled_dot_product_attention(query, key, value, mask)
+        mixed = mixed.transpose(1, 2).flatten(2)
+        if part.window:
+            mixed = mixed.reshape(1, -1, part.out.inputs).index_select(1, inputs["patch_slots"])
+        output: Tensor = self.out(mixed)
+        return output
+
+
+class _Block(nn.Module):
+    def __init__(self, part: Block, parts: _Parts) -> None:
+        super().__init__()
+        attention = part.attention
+        self.shape = (*_rows(parts.spec.patches.rows), 3 * attention.num_heads, attention.head_size)
+        self.attention_norm, self.mlp_norm = _Norm(part.attention_norm, parts), _Norm(part.mlp_norm, parts)
+        self.qkv = parts.linear(attention.query, attention.key, attention.value)
+        self.attention, self.mlp = _Attention(attention, parts), _Mlp(part.mlp, parts)
+
+    def forward(self, x: Tensor, inputs: Inputs) -> Tensor:
+        x = x + self.attention(*self.qkv(self.attention_norm(x)).reshape(self.shape).chunk(3, dim=2), inputs)
+        output: Tensor = x + self.mlp(self.mlp_norm(x))
+        return output
+
+
+class _Merger(nn.Module):
+    def __init__(self, part: Merger, parts: _Parts) -> None:
+        super().__init__()
+        patches, first = parts.spec.patches, part.projection
+        width = (first if isinstance(first, Linear) else first.up).inputs
+        self.shape = (*_rows(patches.rows // patches.cell**2), width)
+        norm = _Norm(part.norm, parts) if part.norm else nn.Identity()
+        of_cells = part.norm and part.norm.size == width
+        self.patch_norm, self.cell_norm = (nn.Identity(), norm) if of_cells else (norm, nn.Identity())
+        self.projection = parts.projection(part.projection)
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows: Tensor = self.projection(self.cell_norm(self.patch_norm(x).reshape(self.shape)))
+        return rows
+
+
+class _Resampler(nn.Module):
+    def __init__(self, part: Resampler, parts: _Parts) -> None:
+        super().__init__()
+        attention, weights = part.attention, parts.weights
+        self.shape = (-1, parts.spec.patches.rows, attention.num_heads, attention.head_size)
+        self.queries = parts.parameter(weights.learned_queries(part).reshape(1, -1, *self.shape[2:]))
+        self.positions = parts.parameter(weights.table(part.positions, part.norm.size))
+        self.widen = parts.linear(part.widen) if part.widen else nn.Identity()
+        self.patch_norm, self.norm = _Norm(part.patch_norm, parts), _Norm(part.norm, parts)
+        self.key, self.value, self.projection = map(
+            parts.linear, (attention.key, attention.value, part.projection)
+        )
+        self.attention = _Attention(attention, parts)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.patch_norm(self.widen(x))
+        key, value = self.key(x + self.positions).reshape(self.shape), self.value(x).reshape(self.shape)
+        mixed = self.attention(self.queries.expand(x.shape[0], -1, -1, -1), key, value, {})
+        rows: Tensor = self.projection(self.norm(mixed))
+        return rows
+
+
+def _rows(count: int) -> tuple[int, int]:
+    """The first two axes, one of them open: any batch of `count` rows, or if 0, one piece of any size."""
+    return (-1, count) if count else (1, -1)
+
+
+def _side_by_side(tensors: list[Tensor]) -> Tensor:
+    return torch.cat(tensors, dim=2) if len(tensors) > 1 else tensors[0]
+
+
+def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = heads.float().chunk(2, dim=3)
+    cos, sin = cos.float()[:, None], sin.float()[:, None]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=3).to(heads.dtype)

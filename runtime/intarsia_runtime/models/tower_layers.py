@@ -1,15 +1,14 @@
 """A tower as a list of layers, each naming its tensors. Descriptions only: no weights and no arithmetic.
 
-A family describes its tower in its `description.py`. To add a kind of layer, describe it here and add it to
-`TowerLayer`. Mypy then points at each `match` that lacks it.
+A family describes its tower in its `description.py`, and every encoder runs that. To add a kind of layer,
+describe it here and add it to `TowerLayer`. Mypy then points at each `match` that lacks it.
 """
 
 from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias, cast, get_args
+from importlib import import_module
+from typing import TypeAlias
 
-from intarsia_runtime.backends import Unsupported
-
-Activation: TypeAlias = Literal["gelu", "gelu_pytorch_tanh", "quick_gelu"]  # as Transformers names them
+from intarsia_runtime.models.base import Family
 
 
 @dataclass(frozen=True)
@@ -56,6 +55,11 @@ class Patches:
     positions: Positions | None = None
     class_token: str | None = None  # an extra first row, with the first row of the positions
 
+    @property
+    def rows(self) -> int:
+        """Of every piece, or 0 if pieces vary."""
+        return self.side**2 + bool(self.class_token)
+
 
 @dataclass(frozen=True)
 class Attention:
@@ -65,7 +69,7 @@ class Attention:
     out: Linear
     num_heads: int
     rotary: bool = False  # by the inputs' `cos` and `sin`, pairing the two halves of each head
-    windowed: bool = False  # a patch sees only its window
+    window: int = 0  # if set, a patch sees only its window, which has at most this many patches
 
     @property
     def head_size(self) -> int:
@@ -77,16 +81,17 @@ class Mlp:
     """`down(activation(up(x)))`."""
 
     up: Linear
-    activation: Activation
+    activation: str  # as Transformers names it
     down: Linear
 
 
 @dataclass(frozen=True)
-class SwiGlu:
-    """`down(silu(gate(x)) * up(x))`."""
+class GatedMlp:
+    """`down(activation(gate(x)) * up(x))`."""
 
     gate: Linear
     up: Linear
+    activation: str
     down: Linear
 
 
@@ -97,7 +102,7 @@ class Block:
     attention_norm: Norm
     attention: Attention
     mlp_norm: Norm
-    mlp: Mlp | SwiGlu
+    mlp: Mlp | GatedMlp
 
 
 @dataclass(frozen=True)
@@ -107,6 +112,9 @@ class Merger:
     norm: Norm | None  # of each patch or of the whole cell, as its size says
     projection: Linear | Mlp
     slot: int = 0  # the embedding has the rows of slot 0, of slot 1 and so on side by side
+    depths: tuple[
+        int, ...
+    ] = ()  # if set, it reads `x` as it was after each of these many layers, side by side
 
 
 @dataclass(frozen=True)
@@ -128,7 +136,6 @@ TowerLayer: TypeAlias = Norm | Block | Merger | Resampler
 
 @dataclass(frozen=True)
 class TowerSpec:
-    prefixes: tuple[str, ...]  # of all its tensors' names
     patches: Patches
     layers: tuple[TowerLayer, ...]
     skipped_rows: int = 0  # the first rows of the output, which are no part of the embedding
@@ -136,6 +143,11 @@ class TowerSpec:
     @property
     def width(self) -> int:
         return self.patches.linear.outputs
+
+
+def describe_tower(family: Family) -> TowerSpec:
+    spec: TowerSpec = import_module(f"{__package__}.{family.name}.description").describe(family)
+    return spec
 
 
 def linear(name: str, outputs: int, inputs: int, bias: bool = True) -> Linear:
@@ -149,10 +161,7 @@ def fused_attention(qkv: Linear, out: Linear, num_heads: int, turns: int = 1) ->
 
 
 def mlp(up: str, down: str, width: int, inner: int, activation: str, outputs: int = 0) -> Mlp:
-    """Raises Unsupported for an activation that has no description."""
-    if activation not in get_args(Activation):
-        raise Unsupported(f"it has no {activation} activation")
-    return Mlp(linear(up, inner, width), cast(Activation, activation), linear(down, outputs or width, inner))
+    return Mlp(linear(up, inner, width), activation, linear(down, outputs or width, inner))
 
 
 def clip_block(name: str, width: int, inner: int, num_heads: int, eps: float, activation: str) -> Block:

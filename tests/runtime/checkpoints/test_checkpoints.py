@@ -156,8 +156,8 @@ def test_a_tower_with_missing_or_misshapen_weights_is_refused(folder):
     edit_config(folder, "vision_config", intermediate_size=96)
     with pytest.raises(ConfigError, match=r"has the shape .* but config.json implies"):
         build_tower(open_model(folder))
-    edit_config(folder, "vision_config", num_hidden_layers=3)
-    with pytest.raises(ConfigError, match=r"lacks 16 vision tensors"):
+    edit_config(folder, "vision_config", intermediate_size=128, num_hidden_layers=3)
+    with pytest.raises(ConfigError, match=r"lacks the vision tensor .*layers\.2"):
         build_tower(open_model(folder))
 
 

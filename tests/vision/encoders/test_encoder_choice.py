@@ -113,3 +113,17 @@ def test_each_familys_exports_match_torch_at_shapes_they_never_saw(tmp_path, nam
         expected = reference.run(inputs)
         for actual in (session.run(None, inputs)[0], compiled(inputs)[0]):
             np.testing.assert_allclose(actual, expected, atol=1e-3 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(
+    ("precision", "dtype"), [("fp16", onnx.TensorProto.FLOAT16), ("bf16", onnx.TensorProto.BFLOAT16)]
+)
+def test_each_familys_16_bit_graph_is_valid_onnx(tmp_path, name, precision, dtype):
+    export_onnx(tmp_path, tiny_family(name), precision, "cpu")
+    model = onnx.load(tmp_path / "tower.onnx")
+    onnx.checker.check_model(model, full_check=True)  # which holds each operator to its types
+    graph = model.graph
+    assert graph.output[0].type.tensor_type.elem_type == dtype
+    constants = [each.t for node in graph.node for each in node.attribute] + list(graph.initializer)
+    assert onnx.TensorProto.COMPLEX128 not in {each.data_type for each in constants}  # the exporter's fault

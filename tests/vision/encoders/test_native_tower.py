@@ -17,15 +17,15 @@ from intarsia_runtime.checkpoints.tower_weights import TowerWeights
 from intarsia_runtime.kernels.targets import host_targets
 from intarsia_runtime.models import load_family
 from intarsia_runtime.models.tower import build_tower
+from intarsia_runtime.models.tower_layers import describe_tower
 from intarsia_vision.encoders import ENCODERS, open_encoder
 from intarsia_vision.encoders.base import sample_pixels, stack_inputs
 from intarsia_vision.encoders.native import NativeEncoder
-from intarsia_vision.encoders.native.encoder import tower_spec
+from intarsia_vision.encoders.native.numpy_tower import NumpyTower
 from intarsia_vision.encoders.native.pieces import piece_of
-from intarsia_vision.encoders.native.reference import Reference
 from testbed.tiny_models import FAMILIES, tiny_checkpoint
 from tests.runtime.kernels.native_reference import worst_row_error
-from tests.runtime.models.helpers import embed, picture, torch_tower
+from tests.runtime.models.helpers import embed, open_model, picture, torch_tower
 from tests.support import oracle
 
 pytestmark = pytest.mark.skipif(not host_targets(), reason="this CPU cannot run the native kernels")
@@ -48,9 +48,9 @@ def opened(folder, threads=1, target=None):
 
 
 def numpy_tower(family):
-    spec = tower_spec(family)
-    reference = Reference(family, spec, TowerWeights(spec, family.checkpoint))
-    return lambda inputs: reference.encode(piece_of(spec.patches, inputs))[None]
+    spec = describe_tower(family)
+    tower = NumpyTower(family, spec, TowerWeights(family.checkpoint))
+    return lambda inputs: tower.encode(piece_of(spec.patches, inputs))[None]
 
 
 def edited(name, tmp_path, edit):
@@ -117,6 +117,32 @@ def test_llava_may_keep_its_class_token_and_read_the_last_layer(tmp_path):
     assert worst_row_error(encoder.run(inputs), torch_tower(family)(inputs)) < DISTANCE
 
 
+@pytest.mark.parametrize(
+    ("vision", "settings"),
+    [
+        ({}, {"vision_feature_select_strategy": "full", "vision_feature_layer": -1}),
+        ({}, {"vision_feature_layer": [-1, 0, 1]}),
+        ({"hidden_act": "relu"}, {"projector_hidden_act": "silu"}),
+        ({"hidden_act": "gelu_new"}, {"projector_hidden_act": "gelu_fast"}),
+    ],
+)
+def test_torch_gives_the_oracles_rows_for_llavas_other_settings(tmp_path, vision, settings):
+    folder = reconfigured("llava", tmp_path, vision, **settings)
+    if isinstance(layers := settings.get("vision_feature_layer"), list):
+        for path in list(folder.glob("*.safetensors")):
+            tensors = {
+                name: torch.hstack([tensor.roll(shift, 0) for shift in range(len(layers))])
+                if name.endswith("linear_1.weight")
+                else tensor
+                for name, tensor in load_file(path).items()
+            }
+            save_file(tensors, path.with_suffix(".new"))
+            path.with_suffix(".new").replace(path)
+    family, image = open_model(folder), picture(100, 90)
+    expected = oracle.load(folder).embed(image)
+    np.testing.assert_allclose(embed(family, torch_tower(family), image), expected, atol=2e-4)
+
+
 def test_outliers_in_the_last_blocks_cost_little(tmp_path):
     def plant(tensor):
         # A few patches get thousands in two channels of the stream, and all keys share a large value.
@@ -128,7 +154,8 @@ def test_outliers_in_the_last_blocks_cost_little(tmp_path):
 
     family, encoder = opened(edited("qwen3_vl", tmp_path, plant))
     inputs, tower, peaks = stack_inputs(family, [sample_pixels(384, 320)]), build_tower(family), []
-    tower.blocks[2].norm1.register_forward_pre_hook(lambda _, x: peaks.append(x[0].abs().amax(1)))
+    last_block = tower.layers[-2]
+    last_block.register_forward_pre_hook(lambda _, x: peaks.append(x[0][0].abs().amax(1)))
     expected = tower(*map(torch.from_numpy, inputs.values())).numpy()
     assert peaks[0].max() > 200 * peaks[0].median()
     errors = np.linalg.norm(encoder.run(inputs) - expected, axis=-1) / np.linalg.norm(expected, axis=-1)

@@ -11,6 +11,7 @@ from intarsia.settings import Settings
 from intarsia_runtime.cpu import allowed_cores
 from intarsia_runtime.devices import DeviceProfile
 from intarsia_runtime.models.base import Family
+from intarsia_runtime.models.tower import build_tower
 from intarsia_vision.encoders.base import Embeddings, Encoder, Inputs, batch_size
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -20,10 +21,6 @@ class TorchEncoder(Encoder):
     name = "torch"
 
     def __init__(self, family: Family, settings: Settings, profile: DeviceProfile) -> None:
-        from intarsia_runtime.models.tower import (
-            build_tower,  # brings in Transformers, which TensorRT can spare
-        )
-
         # An integer precision is meant for the decoder's weights.
         automatic = "bf16" if profile.has_bf16 else "auto"
         self.precision = profile.float_precision(
@@ -32,7 +29,6 @@ class TorchEncoder(Encoder):
         self.device, self._profile = profile.label, profile
         self.max_batch = batch_size(family, settings, profile.is_cpu)
         torch.set_num_threads(settings.threads or allowed_cores())
-        torch.backends.cudnn.allow_tf32 = False  # or convolutions in fp32 would round to 10 bits
         dtype = DTYPES[self.precision]
         self._tower = build_tower(family, dtype, profile.torch_device, profile.plain_tower_attention)
 

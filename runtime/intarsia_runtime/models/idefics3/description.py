@@ -40,7 +40,6 @@ def describe(family: Idefics3) -> TowerSpec:
     blocks = [clip_block(f"{_ROOT}encoder.layers.{i}", *shape) for i in range(config["num_hidden_layers"])]
     projection = linear(_CONNECTOR, family.decoder.hidden_size, width * cell**2, bias=False)
     return TowerSpec(
-        (_ROOT, _CONNECTOR),
         Patches(convolution, size, cell, side, positions=positions),
         (*blocks, Merger(Norm(f"{_ROOT}post_layernorm", width, eps), projection)),
     )

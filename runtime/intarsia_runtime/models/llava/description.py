@@ -1,8 +1,7 @@
-"""CLIP up to the layer whose features LLaVA reads, then a two-layer projector."""
+"""CLIP up to the last layer whose features LLaVA reads, then a two-layer projector."""
 
 from dataclasses import replace
 
-from intarsia_runtime.backends import Unsupported
 from intarsia_runtime.models.llava.facts import Llava
 from intarsia_runtime.models.tower_layers import (
     Merger,
@@ -33,8 +32,8 @@ def describe(family: Llava) -> TowerSpec:
     root = family.checkpoint.find_prefix("vision_tower.", "model.vision_tower.")
     clip = family.checkpoint.find_prefix(f"{root}vision_model.", root)
     projector = root.replace("vision_tower", "multi_modal_projector")
-    if not isinstance(chosen := settings.get("vision_feature_layer", -2), int):
-        raise Unsupported("it reads one vision_feature_layer, and not a list")
+    chosen = settings.get("vision_feature_layer", -2)
+    chosen = chosen if isinstance(chosen, list) else [chosen]
 
     width, size, eps = config["hidden_size"], config["patch_size"], config["layer_norm_eps"]
     side = config["image_size"] // size
@@ -46,12 +45,15 @@ def describe(family: Llava) -> TowerSpec:
         class_token=f"{clip}embeddings.class_embedding",
     )
     shape = width, config["intermediate_size"], config["num_attention_heads"], eps, config["hidden_act"]
-    depth = chosen % (config["num_hidden_layers"] + 1)
-    blocks = [clip_block(f"{clip}encoder.layers.{index}", *shape) for index in range(depth)]
+    depths = [depth % (config["num_hidden_layers"] + 1) for depth in chosen]  # in blocks
+    blocks = [clip_block(f"{clip}encoder.layers.{index}", *shape) for index in range(max(depths))]
     outputs, activation = family.decoder.hidden_size, settings.get("projector_hidden_act", "gelu")
-    head = mlp(f"{projector}linear_1", f"{projector}linear_2", width, outputs, activation, outputs)
+    head = mlp(
+        f"{projector}linear_1", f"{projector}linear_2", width * len(depths), outputs, activation, outputs
+    )
     if not settings.get("multimodal_projector_bias", True):
         head = replace(head, up=replace(head.up, bias=None), down=replace(head.down, bias=None))
     norm = Norm(f"{clip}pre_layrnorm", width, eps)  # spelt as published
     skipped = 0 if family.keeps_class_token else 1
-    return TowerSpec((clip, projector), patches, (norm, *blocks, Merger(None, head)), skipped_rows=skipped)
+    merger = Merger(None, head, depths=tuple(1 + depth for depth in depths) if len(depths) > 1 else ())
+    return TowerSpec(patches, (norm, *blocks, merger), skipped_rows=skipped)

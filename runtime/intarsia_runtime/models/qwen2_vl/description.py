@@ -5,11 +5,11 @@ from dataclasses import replace
 from intarsia_runtime.models.qwen2_vl.facts import Qwen2VL
 from intarsia_runtime.models.tower_layers import (
     Block,
+    GatedMlp,
     Merger,
     Mlp,
     Norm,
     Patches,
-    SwiGlu,
     TowerSpec,
     fused_attention,
     linear,
@@ -36,11 +36,11 @@ class QwenParts:
     def norm(self, name: str, size: int = 0) -> Norm:
         return Norm(self.root + name, size or self.width, _NORM_EPS, self._rms_norms)
 
-    def block(self, index: int, block_mlp: Mlp | SwiGlu, windowed: bool = False) -> Block:
+    def block(self, index: int, block_mlp: Mlp | GatedMlp, window: int = 0) -> Block:
         name, width = f"blocks.{index}", self.width
         qkv, out = (linear(f"{self.root}{name}.attn.{part}", width, width) for part in ("qkv", "proj"))
         attention = fused_attention(qkv, out, self._family.vision["num_heads"])
-        attention = replace(attention, rotary=True, windowed=windowed)
+        attention = replace(attention, rotary=True, window=window)
         return Block(self.norm(f"{name}.norm1"), attention, self.norm(f"{name}.norm2"), block_mlp)
 
     def merger(
@@ -57,4 +57,4 @@ def describe(family: Qwen2VL) -> TowerSpec:
     for index in range(config.get("depth", 32)):
         name = f"{parts.root}blocks.{index}.mlp"
         blocks.append(parts.block(index, mlp(f"{name}.fc1", f"{name}.fc2", *shape)))
-    return TowerSpec((parts.root,), parts.patches(bias=False), (*blocks, parts.merger()))
+    return TowerSpec(parts.patches(bias=False), (*blocks, parts.merger()))

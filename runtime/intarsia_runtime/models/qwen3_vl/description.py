@@ -26,4 +26,4 @@ def describe(family: Qwen3VL) -> TowerSpec:
             layers.append(merger(f"deepstack_merger_list.{deep.index(index)}", parts.cell_width, slot))
     positions = Positions(f"{parts.root}pos_embed.weight", math.isqrt(config["num_position_embeddings"]))
     patches = replace(parts.patches(bias=True), positions=positions)
-    return TowerSpec((parts.root,), patches, (*layers, merger("merger", parts.width, 0)))
+    return TowerSpec(patches, (*layers, merger("merger", parts.width, 0)))

@@ -33,7 +33,7 @@ def describe(family: QwenVL) -> TowerSpec:
     blocks = [_block(name, width, inner, config["heads"]) for name in names]
     resampler = _resampler(width, config["output_dim"], side, math.isqrt(family.span_slots))
     patches = Patches(convolution, size, side=side, positions=positions)
-    return TowerSpec((_ROOT,), patches, (Norm(f"{_ROOT}ln_pre", width, _NORM_EPS), *blocks, resampler))
+    return TowerSpec(patches, (Norm(f"{_ROOT}ln_pre", width, _NORM_EPS), *blocks, resampler))
 
 
 def _block(name: str, width: int, inner: int, heads: int) -> Block:

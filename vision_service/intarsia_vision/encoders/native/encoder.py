@@ -1,24 +1,19 @@
 """Any described tower in int8 on Intarsia's own CPU kernels: one native call for each piece."""
 
 from hashlib import sha256
-from importlib import import_module
-from importlib.util import find_spec
 
 from intarsia.settings import Settings
-from intarsia_runtime import models
 from intarsia_runtime.artifacts import load_artifact
-from intarsia_runtime.backends import Unsupported
 from intarsia_runtime.cpu import allowed_cores
 from intarsia_runtime.devices import DeviceProfile
-from intarsia_runtime.kernels.dense_attention import HEAD_SIZES
 from intarsia_runtime.kernels.library import load_library
 from intarsia_runtime.kernels.program import Team
 from intarsia_runtime.kernels.targets import Target, best_target
 from intarsia_runtime.models.base import Family
-from intarsia_runtime.models.tower_layers import Block, Resampler, TowerSpec
+from intarsia_runtime.models.tower_layers import describe_tower
 from intarsia_vision.encoders.base import Embeddings, Encoder, Inputs
 from intarsia_vision.encoders.native import packing
-from intarsia_vision.encoders.native.forward import Forward
+from intarsia_vision.encoders.native.forward import Forward, require_kernels
 from intarsia_vision.encoders.native.pieces import piece_of
 
 _KEPT_PATCHES = 1500  # a larger piece gives its buffers back, since making them is a tiny share of its time
@@ -33,7 +28,8 @@ class NativeEncoder(Encoder):
     def __init__(
         self, family: Family, settings: Settings, profile: DeviceProfile, target: Target | None = None
     ) -> None:
-        spec = self._spec = tower_spec(family)
+        spec = self._spec = describe_tower(family)
+        require_kernels(spec)
         self._library = load_library(settings.cache_dir, target or best_target())
         self.environment = (self._library.name,)
         depends_on = {
@@ -61,15 +57,3 @@ class NativeEncoder(Encoder):
 
     def close(self) -> None:
         self._team.close()
-
-
-def tower_spec(family: Family) -> TowerSpec:
-    """Raises Unsupported for a tower that has no description, or that the kernels cannot run."""
-    module = f"{models.__name__}.{family.name}.description"
-    if not find_spec(module):
-        raise Unsupported(f"it has no {family.name} tower")
-    spec: TowerSpec = import_module(module).describe(family)
-    for layer in spec.layers:
-        if isinstance(layer, Block | Resampler) and layer.attention.head_size not in HEAD_SIZES:
-            raise Unsupported(f"it has no heads of {layer.attention.head_size} values")
-    return spec

@@ -7,7 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from intarsia.tensors import FloatArray
-from intarsia_runtime.kernels.dense_attention import attend_densely, bundle_keys, bundle_words, runs_of
+from intarsia_runtime.backends import Unsupported
+from intarsia_runtime.kernels.dense_attention import (
+    HEAD_SIZES,
+    attend_densely,
+    bundle_keys,
+    bundle_words,
+    runs_of,
+)
 from intarsia_runtime.kernels.formats import GROUP, RECORD_BYTES, padded
 from intarsia_runtime.kernels.library import Library
 from intarsia_runtime.kernels.memory import allocate
@@ -15,15 +22,14 @@ from intarsia_runtime.kernels.products import Finish
 from intarsia_runtime.kernels.program import Argument, Program, Team
 from intarsia_runtime.kernels.rows import blend_rows, layer_norm, layer_norm_in_place, rms_norm
 from intarsia_runtime.models.tower_layers import (
-    Activation,
     Attention,
     Block,
+    GatedMlp,
     Linear,
     Merger,
     Mlp,
     Norm,
     Resampler,
-    SwiGlu,
     TowerSpec,
 )
 from intarsia_vision.encoders.native.packing import MID_GREY, Part
@@ -32,11 +38,27 @@ from intarsia_vision.encoders.native.pieces import Piece
 Records = NDArray[np.int8]  # [groups, rows, RECORD_BYTES]
 
 _ROWS_PER_TASK = 32
-_FINISHES: dict[Activation, Finish] = {
+_FINISHES: dict[str, Finish] = {
     "gelu": Finish.GELU,  # the tanh form is within 0.0005 of it, far less than int8 rounds by
     "gelu_pytorch_tanh": Finish.GELU,
     "quick_gelu": Finish.QUICK_GELU,
 }
+
+
+def require_kernels(spec: TowerSpec) -> None:
+    """Raises Unsupported for a tower that the kernels cannot run."""
+    for layer in spec.layers:
+        if isinstance(layer, Block | Resampler) and layer.attention.head_size not in HEAD_SIZES:
+            raise Unsupported(f"it has no heads of {layer.attention.head_size} values")
+        if isinstance(layer, Merger) and layer.depths:
+            raise Unsupported("it reads one vision_feature_layer, and not a list")
+        part = (
+            layer.mlp if isinstance(layer, Block) else layer.projection if isinstance(layer, Merger) else None
+        )
+        if isinstance(part, Mlp) and part.activation not in _FINISHES:
+            raise Unsupported(f"it has no {part.activation} activation")
+        if isinstance(part, GatedMlp) and part.activation != "silu":
+            raise Unsupported(f"it has no {part.activation} gate")
 
 
 class Forward:
@@ -109,7 +131,7 @@ class Forward:
         queries, keys, values = (self._floats(name, rows, part.query.outputs) for name in "qkv")
         for linear, out in ((part.key, keys), (part.value, values), (part.query, queries)):
             self._multiply(linear, records, Finish.STORE, out)
-        self._attend(part, self._windows if part.windowed else [rows], queries, keys, values)
+        self._attend(part, self._windows if part.window else [rows], queries, keys, values)
         self._multiply(part.out, self._normalised(None, queries), Finish.ADD, self._x)
 
     def _attend(
@@ -167,7 +189,7 @@ class Forward:
         self._slots[slot] = out[:, :width]
 
     def _project(
-        self, part: Linear | Mlp | SwiGlu, records: Records, finish: Finish, out: FloatArray
+        self, part: Linear | Mlp | GatedMlp, records: Records, finish: Finish, out: FloatArray
     ) -> None:
         if isinstance(part, Linear):
             self._multiply(part, records, finish, out)
@@ -176,7 +198,7 @@ class Forward:
         match part:
             case Mlp():
                 self._multiply(part.up, records, _FINISHES[part.activation], inner)
-            case SwiGlu():
+            case GatedMlp():
                 self._multiply(part, records, Finish.SWIGLU, inner)
             case _:
                 assert_never(part)

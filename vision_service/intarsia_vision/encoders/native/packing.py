@@ -15,6 +15,7 @@ from intarsia_runtime.kernels.memory import Layout, create_arrays, map_arrays
 from intarsia_runtime.models.base import Family
 from intarsia_runtime.models.tower_layers import (
     Block,
+    GatedMlp,
     Linear,
     Merger,
     Mlp,
@@ -22,19 +23,18 @@ from intarsia_runtime.models.tower_layers import (
     Patches,
     Positions,
     Resampler,
-    SwiGlu,
     TowerSpec,
 )
 from intarsia_vision.encoders.base import sample_pixels, stack_inputs
 from intarsia_vision.encoders.checks import REFERENCE
-from intarsia_vision.encoders.native.pieces import piece_of, positions_of
-from intarsia_vision.encoders.native.reference import Reference
+from intarsia_vision.encoders.native.numpy_tower import NumpyTower
+from intarsia_vision.encoders.native.pieces import piece_of
 
 _WEIGHTS_FILE = "weights.bin"
 MID_GREY = 127.5  # the caller subtracts this from each byte; the rest of the normalisation is in the weights
 
-# Each has one array. That of a `SwiGlu` alternates blocks of its gate and of `up`.
-Part: TypeAlias = Patches | Positions | Norm | Linear | SwiGlu
+# Each has one array. That of a `GatedMlp` alternates blocks of its gate and of `up`.
+Part: TypeAlias = Patches | Positions | Norm | Linear | GatedMlp
 
 
 @dataclass(frozen=True)
@@ -53,14 +53,14 @@ class _Entry:
 
 
 def build(folder: Path, family: Family, spec: TowerSpec) -> None:
-    source = _Source(family, spec, TowerWeights(spec, family.checkpoint))
+    source = _Source(family, spec, TowerWeights(family.checkpoint))
     with create_arrays(folder / _WEIGHTS_FILE, _layout(spec)) as arrays:
         for entry, array in zip(_entries(spec), arrays.values(), strict=True):
             entry.fill(array, source)
     pixels = sample_pixels(*family.sample_piece_sizes()[0], seed=1)
     piece = piece_of(spec.patches, stack_inputs(family, [pixels]))
     np.savez(
-        folder / REFERENCE, pixels=pixels, embedding=Reference(family, spec, source.weights).encode(piece)
+        folder / REFERENCE, pixels=pixels, embedding=NumpyTower(family, spec, source.weights).encode(piece)
     )
 
 
@@ -99,13 +99,13 @@ def _entries(spec: TowerSpec) -> Iterator[_Entry]:
                 assert_never(layer)
 
 
-def _projection(part: Linear | Mlp | SwiGlu, runs: int = 1) -> list[_Entry]:
+def _projection(part: Linear | Mlp | GatedMlp, runs: int = 1) -> list[_Entry]:
     match part:
         case Linear():
             return [_matrix(part, runs)]
         case Mlp():
             return [_matrix(part.up, runs), _matrix(part.down)]
-        case SwiGlu():
+        case GatedMlp():
             gate, up = _matrix(part.gate, runs), _matrix(part.up, runs)
 
             def fill(blocks: Matrix, source: _Source) -> None:
@@ -122,7 +122,7 @@ def _resampler(part: Resampler) -> Iterator[_Entry]:
     attention, width = part.attention, part.norm.size
 
     def queries(source: _Source) -> FloatArray:
-        return Reference(source.family, source.spec, source.weights).learned_queries(part)
+        return source.weights.learned_queries(part)
 
     def key_positions(source: _Source) -> FloatArray:
         return source.weights.table(part.positions, width) @ source.weights.linear(attention.key)[0].T
@@ -178,7 +178,7 @@ def _fill_patches(blocks: Matrix, source: _Source) -> None:
 
 
 def _positions(source: _Source) -> FloatArray:
-    table = positions_of(source.spec, source.weights)
+    table = source.weights.positions(source.spec.patches)
     if source.spec.patches.class_token:  # its row goes through the patches' product too, as zeros
         table[0] -= _patch_filters(source)[1]
     return table

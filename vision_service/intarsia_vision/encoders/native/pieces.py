@@ -1,14 +1,13 @@
 """A family's inputs for one piece, as the rows that a described tower reads."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from intarsia.tensors import FloatArray, IntArray
-from intarsia_runtime.checkpoints.tower_weights import TowerWeights
-from intarsia_runtime.models.tower_layers import Patches, TowerSpec
+from intarsia_runtime.checkpoints.tower_weights import by_cell
+from intarsia_runtime.models.tower_layers import Patches
 from intarsia_vision.encoders.base import Inputs
 
 
@@ -28,7 +27,7 @@ def piece_of(patches: Patches, inputs: Inputs) -> Piece:
     if side := patches.side:
         size = patches.size
         grid = inputs["pixels"][0, : side * size, : side * size].reshape(side, size, side, -1)
-        return Piece(_by_cell(grid.swapaxes(1, 2), patches.cell))
+        return Piece(by_cell(grid.swapaxes(1, 2), patches.cell))
     order: slice | NDArray[np.intp] = slice(None)
     if (slots := inputs.get("patch_slots")) is not None:
         window = slots // inputs["window_mask"].shape[1]
@@ -42,23 +41,3 @@ def piece_of(patches: Patches, inputs: Inputs) -> Piece:
         return piece
     cells = np.argsort(order[:: patches.cell**2])
     return replace(piece, windows=tuple(np.bincount(window).tolist()), cells=cells)
-
-
-def positions_of(spec: TowerSpec, weights: TowerWeights) -> FloatArray:
-    """What is added to each row, a class token included. If pieces vary in size, the stored table."""
-    patches = spec.patches
-    assert patches.positions
-    extra = int(bool(patches.class_token))
-    table = weights.table(patches.positions, spec.width, extra)
-    if patches.side:
-        table[extra:] = _by_cell(table[extra:].reshape(patches.side, patches.side, -1), patches.cell)
-    if patches.class_token:
-        table[0] += weights.vector(patches.class_token, spec.width)
-    return table
-
-
-def _by_cell(grid: NDArray[Any], cell: int) -> NDArray[Any]:
-    """[side, side, ...] to [side * side, values]."""
-    side = len(grid)
-    cells = grid.reshape(side // cell, cell, side // cell, cell, *grid.shape[2:])
-    return cells.swapaxes(1, 2).reshape(side**2, -1)
