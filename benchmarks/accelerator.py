@@ -32,7 +32,7 @@ from intarsia.v1.common_pb2 import DETAIL_HIGH
 from intarsia.v1.vision_pb2 import ImageLayout, Piece
 from intarsia_runtime.checkpoints.decoder_weights import weight_shapes
 from intarsia_runtime.devices import resolve_device
-from intarsia_runtime.models.base import DecoderSpec, Family
+from intarsia_runtime.models.base import DecoderSpec, VisionLanguageFamily
 from intarsia_vision.encoders import open_encoder
 from intarsia_vision.encoders.base import Pixels, sample_pixels
 from intarsia_worker.engine.sampler import Draw
@@ -52,7 +52,7 @@ def text_ids(count: int, seed: int) -> IntArray:
     return np.random.default_rng(seed).integers(FIRST_TEXT_ID, 512, count, np.int32)
 
 
-def photo_prompt(family: Family, pixels: Pixels) -> tuple[IntArray, ImageLayout]:
+def photo_prompt(family: VisionLanguageFamily, pixels: Pixels) -> tuple[IntArray, ImageLayout]:
     plan = family.plan_image(pixels.shape[1], pixels.shape[0], DETAIL_HIGH, 0)
     pieces = [Piece(position=piece.offset, rows=piece.rows) for piece in plan.pieces]
     layout = ImageLayout(grid_rows=plan.grid[0], grid_columns=plan.grid[1], pieces=pieces)
@@ -62,7 +62,7 @@ def photo_prompt(family: Family, pixels: Pixels) -> tuple[IntArray, ImageLayout]
 class Theirs:
     """Bare calls, which spare Transformers the overhead of `generate`. Each token reaches the host."""
 
-    def __init__(self, model: Any, family: Family, pixels: Pixels) -> None:
+    def __init__(self, model: Any, family: VisionLanguageFamily, pixels: Pixels) -> None:
         self._model = model
         processor = transformers.Qwen2VLImageProcessorPil(**PREPROCESSING)
         ids = torch.from_numpy(photo_prompt(family, pixels)[0]).long()[None]
@@ -102,7 +102,7 @@ class Theirs:
 
 
 class Ours:
-    def __init__(self, family: Family, settings: Settings) -> None:
+    def __init__(self, family: VisionLanguageFamily, settings: Settings) -> None:
         self._family, self._step_tokens = family, settings.max_step_tokens
         self.encoder, _ = open_encoder(family, settings)  # first, since the KV pool takes what is left
         self.runner: Any = open_runner(family, settings)

@@ -21,7 +21,7 @@ from intarsia.v1.common_pb2 import DETAIL_LOW, ImageSource
 from intarsia.v1.jobs_pb2 import Chat, Message, Part
 from intarsia.v1.vision_pb2 import ImageLayout
 from intarsia_runtime.models import load_family
-from intarsia_runtime.models.base import Family
+from intarsia_runtime.models.base import VisionLanguageFamily
 from intarsia_runtime.tokenizers import load_tokenizer
 from intarsia_vision.encoders import open_encoder
 from intarsia_vision.encoders.base import Encoder, stack_inputs
@@ -34,7 +34,7 @@ REFERENCE = {"encoder": "torch", "backend": "torch", "precision": "fp32"}
 PATHS = {"default": {}, "openvino": {"encoder": "openvino", "backend": "openvino", "precision": "int8"}}
 
 
-def image_prompt(family: Family, stream: list[int], encoder: Encoder, path: Path) -> Prompt:
+def image_prompt(family: VisionLanguageFamily, stream: list[int], encoder: Encoder, path: Path) -> Prompt:
     image = Image.open(path).convert("RGB")
     plan = family.plan_image(image.width, image.height, DETAIL_LOW, 0)
     (span,) = find_spans(stream, family.span_start_id)
@@ -49,7 +49,7 @@ def image_prompt(family: Family, stream: list[int], encoder: Encoder, path: Path
 
 
 def answer(
-    family: Family, runner: Runner, prompt: Prompt, limit: int, forced: Sequence[int] = ()
+    family: VisionLanguageFamily, runner: Runner, prompt: Prompt, limit: int, forced: Sequence[int] = ()
 ) -> FloatArray:
     """[steps, vocabulary] log probabilities along the `forced` answer, or else the greedy one."""
     steps: list[FloatArray] = []

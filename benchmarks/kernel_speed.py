@@ -16,7 +16,7 @@ from benchmarks.kernel_batches import Prompt, step_batch
 from intarsia.settings import Settings, load_settings
 from intarsia_runtime.backends import Unsupported
 from intarsia_runtime.models import load_family
-from intarsia_runtime.models.base import Family
+from intarsia_runtime.models.base import VisionLanguageFamily
 from intarsia_vision.encoders import ENCODERS
 from intarsia_vision.encoders.base import sample_pixels, stack_inputs
 from intarsia_worker.runners import open_runner
@@ -27,7 +27,9 @@ PREFILLS = (16, 80, 512)
 SECONDS_PER_TURN = 0.3
 
 
-def workloads(family: Family, settings: Settings, backend: str) -> dict[str, Callable[[], object]]:
+def workloads(
+    family: VisionLanguageFamily, settings: Settings, backend: str
+) -> dict[str, Callable[[], object]]:
     runner = open_runner(family, settings.model_copy(update={"backend": backend}))
     token_ids = np.random.default_rng(0).integers(256, size=max(PREFILLS)).tolist()
     no_image = np.zeros(0, np.int32), np.zeros((0, family.decoder.embedding_width), np.float32)

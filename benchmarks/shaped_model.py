@@ -9,7 +9,7 @@ import transformers
 from numpy.typing import NDArray
 
 from intarsia_runtime.checkpoints.checkpoint import Checkpoint
-from intarsia_runtime.models.base import Family
+from intarsia_runtime.models.base import VisionLanguageFamily
 from intarsia_runtime.models.qwen3_vl.facts import Qwen3VL
 from intarsia_vision.encoders.torch import to_numpy
 from testbed.tiny_models.parts import save_json
@@ -62,7 +62,7 @@ class HeldCheckpoint(Checkpoint):
         return ((name, array) for name, array in self._arrays.items() if name.startswith(prefix))
 
 
-def family_of(model: Any, folder: Path) -> Family:
+def family_of(model: Any, folder: Path) -> VisionLanguageFamily:
     """The same model for Intarsia. Its configuration goes into `folder`."""
     save_json(folder, config=model.config.to_dict(), preprocessor_config=PREPROCESSING)
     arrays = {name: to_numpy(weight.detach()) for name, weight in model.named_parameters()}

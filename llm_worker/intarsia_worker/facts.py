@@ -3,11 +3,11 @@
 from typing import Any
 
 from intarsia_runtime.models import model_fingerprint
-from intarsia_runtime.models.base import Family
+from intarsia_runtime.models.base import DecoderFamily
 from intarsia_worker.text.template import ChatTemplate
 
 
-def model_facts(family: Family) -> dict[str, Any]:
+def model_facts(family: DecoderFamily) -> dict[str, Any]:
     checkpoint, template = family.checkpoint, ChatTemplate(family, {})
     statuses = [path.stat() for path in checkpoint.weight_files]
     return {

@@ -18,7 +18,7 @@ from intarsia.telemetry.totals import flush_metrics
 from intarsia.transport.connections import cache_redis, check, queue_redis
 from intarsia.transport.fleet import Announcer, process_id
 from intarsia.transport.vision_pool import VisionPool
-from intarsia_runtime.models import load_family
+from intarsia_runtime.models import load_with_decoder
 from intarsia_runtime.tokenizers import load_tokenizer
 from intarsia_worker.engine.paged import PagedEngine
 from intarsia_worker.engine.protocol import Engine
@@ -37,7 +37,7 @@ GAUGE_SECONDS = 0.5
 async def serve(settings: Settings) -> None:
     async with queue_redis(settings) as queue, cache_redis(settings) as cache, AsyncExitStack() as opened:
         await check(queue)
-        family, metrics = load_family(settings), Metrics()
+        family, metrics = load_with_decoder(settings), Metrics()
         tokenizer = load_tokenizer(family)
         engine: Engine
         if settings.backend == "vllm":

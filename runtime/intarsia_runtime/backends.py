@@ -13,6 +13,7 @@ from intarsia_runtime.devices import DeviceProfile, PassedOver, Selection, resol
 from intarsia_runtime.models.base import Family
 
 log = logging.getLogger(__name__)
+F = TypeVar("F", bound=Family)
 T = TypeVar("T")
 
 _READER_OF_IR = "openvino"
@@ -35,13 +36,13 @@ class Backend:
 
 
 @dataclass(frozen=True)
-class Chooser(Generic[T]):
+class Chooser(Generic[F, T]):
     role: str  # "decoder" or "encoder", for messages
     setting: str  # the setting, and so the flag, that holds "auto" or a back end's name
     table: Mapping[str, Backend]  # in the order that `auto` tries them
-    start: Callable[[Any, Family, Settings, DeviceProfile], T]  # given a back end's class, opens it
+    start: Callable[[Any, F, Settings, DeviceProfile], T]  # given a back end's class, opens it
 
-    def open(self, family: Family, settings: Settings) -> tuple[T, dict[str, PassedOver]]:
+    def open(self, family: F, settings: Settings) -> tuple[T, dict[str, PassedOver]]:
         """The named back end, or for `auto` the first that opens, and why those before it did not.
 
         Raises ConfigError if none opens.
@@ -65,7 +66,7 @@ class Chooser(Generic[T]):
                 log.log(level, "the %s passed over the %s back end: %s", self.role, name, problem)
         raise self._none_can_run(settings, passed_over)
 
-    def open_named(self, name: str, family: Family, settings: Settings) -> T:
+    def open_named(self, name: str, family: F, settings: Settings) -> T:
         """Opens one back end without asking for its objection. Raises whatever it raises."""
         backend_class = resolve_name(self.table[name].class_path)
         return self.start(backend_class, family, settings, resolve_device(settings))
@@ -89,7 +90,7 @@ class Chooser(Generic[T]):
         ]
         return Selection(chosen, others)
 
-    def settings_for(self, family: Family, settings: Settings) -> Settings:
+    def settings_for(self, family: F, settings: Settings) -> Settings:
         """Only OpenVINO runs a checkpoint of Optimum's IR, so such a checkpoint counts as naming it."""
         if not family.checkpoint.holds_only_ir:
             return settings

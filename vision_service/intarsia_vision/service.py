@@ -26,8 +26,8 @@ from intarsia.transport import connections, rpc
 from intarsia.transport.fleet import Announcer
 from intarsia.v1 import vision_pb2, vision_pb2_grpc
 from intarsia.v1.common_pb2 import DETAIL_LOW
-from intarsia_runtime.models import load_family
-from intarsia_runtime.models.base import Family
+from intarsia_runtime.models import load_with_tower
+from intarsia_runtime.models.base import TowerFamily
 from intarsia_vision.batching.batcher import Batcher
 from intarsia_vision.batching.tower_thread import TowerThread
 from intarsia_vision.resolving.files import FileReader
@@ -44,9 +44,7 @@ async def serve(settings: Settings) -> None:
     _credentials(settings)  # a bad setting should not wait for the model
     async with connections.queue_redis(settings) as redis:
         await connections.check(redis)  # before minutes of downloading and building
-    family = load_family(settings)
-    if not family.sees_images:
-        raise ConfigError(f"{settings.model} reads only text, so it needs no vision service")
+    family = load_with_tower(settings)
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -68,7 +66,7 @@ async def serve(settings: Settings) -> None:
 
 
 class VisionService:
-    def __init__(self, family: Family, settings: Settings, tower: TowerThread) -> None:
+    def __init__(self, family: TowerFamily, settings: Settings, tower: TowerThread) -> None:
         credentials = _credentials(settings)
         self._settings, self._tower = settings, tower
         self._queue_redis, self._cache_redis = (

@@ -18,7 +18,7 @@ from intarsia.transport.vision_pool import EncoderLost, image_needs, other_weigh
 from intarsia.v1 import vision_pb2 as pb
 from intarsia.v1.common_pb2 import DETAIL_AUTO, PRIORITY_BATCH, ImageSource, Tensor
 from intarsia_media.budget import MemoryBudget
-from intarsia_runtime.models.base import Family
+from intarsia_runtime.models.base import DecoderFamily, TowerFamily
 from intarsia_vision.batching.tower_thread import TowerThread
 from intarsia_vision.resolving.files import File, explain_size
 from intarsia_vision.resolving.resolution import Pipeline, Ready, Resolution
@@ -29,7 +29,7 @@ Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 
 class VisionServicer:
-    def __init__(self, family: Family, pipeline: Pipeline, tower: TowerThread) -> None:
+    def __init__(self, family: TowerFamily, pipeline: Pipeline, tower: TowerThread) -> None:
         self._family, self._pipeline, self._tower = family, pipeline, tower
         self._settings = pipeline.settings
         # Live, then batch: apart, so that batch work never fills what a live call needs.
@@ -39,6 +39,8 @@ class VisionServicer:
     # Replies are written, not yielded: gRPC leaves a cancelled generator for the garbage collector to close.
     async def Resolve(self, request: pb.ResolveRequest, context: Context) -> None:
         async with self._resolution(request, context, request.job_id) as resolution:
+            if not isinstance(self._family, DecoderFamily):
+                raise InvalidRequest(f"{self._settings.model} has no decoder to prompt; call Embed", "model")
             token_ids = list(request.token_ids)
             spans = find_spans(token_ids, self._family.span_start_id)
             files = [self._file(n + 1, _source(request, n, span)) for n, span in enumerate(spans)]
@@ -89,8 +91,8 @@ class VisionServicer:
             device=encoder.device,
             precision=encoder.precision,
             passed_over={name: str(reason) for name, reason in self._tower.passed_over.items()},
-            span_start_id=self._family.span_start_id,
-            embedding_width=self._family.decoder.embedding_width,
+            span_start_id=self._family.span_start_id if isinstance(self._family, DecoderFamily) else 0,
+            embedding_width=self._family.embedding_width,
         )
 
     def _file(self, number: int, source: ImageSource, data: bytes | None = None) -> File:

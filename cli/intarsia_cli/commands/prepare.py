@@ -26,19 +26,21 @@ def prepare(settings: Settings, models: tuple[str, ...]) -> None:
 
 def _prepare_model(settings: Settings) -> None:
     from intarsia_runtime.models import load_family
+    from intarsia_runtime.models.base import DecoderFamily, TowerFamily
     from intarsia_stack.progress import reporting_builds
 
     family = load_family(settings)
     click.echo(f"Model: {settings.model}")
     with reporting_builds(settings.cache_dir):
-        if settings.encoders and family.sees_images:
+        if settings.encoders and isinstance(family, TowerFamily):
             from intarsia_vision.encoders import open_encoder
 
             encoder, _ = open_encoder(family, settings)
             click.echo(f"Encoder: {encoder.name} on {encoder.device}, {encoder.precision}")
             encoder.close()
             del encoder
-        if settings.workers and settings.backend != "vllm":  # its server holds the decoder
+        # A vLLM server holds its own decoder.
+        if settings.workers and settings.backend != "vllm" and isinstance(family, DecoderFamily):
             from intarsia_worker.runners import open_runner
 
             runner = open_runner(family, settings)

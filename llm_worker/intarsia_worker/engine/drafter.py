@@ -1,44 +1,44 @@
 """Guesses an answer's next tokens, for one step to check. A wrong guess costs time and changes nothing.
 
-Guesses come from a reference text while the answer copies it. Otherwise they come from look-up: what
+Guesses come from a source text while the answer copies it. Otherwise they come from look-up: what
 followed the last few tokens before may follow them again.
 """
 
 from intarsia_runtime.tokenizers.base import Tokenizer
-from intarsia_worker.engine.source_text import Follower, Reference, leading_space
+from intarsia_worker.engine.source_text import Follower, SourceText, leading_space
 
 MATCH_TOKENS = 3
 MAX_SHAPE_TOKENS = 24
 MAX_PAUSE_STEPS = 16
-# A draft from the reference grows with the run that the answer has copied, up to this many times the usual.
+# A draft from the source grows with the run that the answer has copied, up to this many times the usual.
 MAX_GROWTH = 4
 
 _ANY_NUMBER = chr(0x10FFFF)
 
 
 class Drafter:
-    def __init__(self, tokenizer: Tokenizer, num_prompt_tokens: int, reference: Reference | None) -> None:
-        self.used_reference = False  # for the latest draft
+    def __init__(self, tokenizer: Tokenizer, num_prompt_tokens: int, source: SourceText | None) -> None:
+        self.used_source = False  # for the latest draft
         self._tokenizer = tokenizer
         self._num_prompt_tokens = num_prompt_tokens
-        self._follower = Follower(reference, tokenizer) if reference else None
+        self._follower = Follower(source, tokenizer) if source else None
         # A character for each token, so that searches run in C.
         self._tokens = ""
         self._shape = ""  # the answer alone, with all numbers alike: markup repeats, and coordinates do not
-        self._copied: set[int] = set()  # indices of the tokens that were found in the reference
+        self._copied: set[int] = set()  # indices of the tokens that were found in the source
         self._pause_steps = 0
         self._steps_to_skip = 0
 
     def draft(self, token_ids: list[int], length: int, limit: int) -> list[int]:
         """Usually up to `length` tokens, and never more than `limit`."""
         self._catch_up(token_ids)
-        follower, self.used_reference = self._follower, False
+        follower, self.used_source = self._follower, False
         run = follower.run if follower and not follower.is_in_markup else 0
         if self._steps_to_skip and run < MATCH_TOKENS:
             self._steps_to_skip -= 1
             return []
         if follower and run:
-            self.used_reference = True
+            self.used_source = True
             return follower.continuation(min(limit, 1 + run, MAX_GROWTH * length))
         limit = min(length, limit)
         if follower:
@@ -64,11 +64,11 @@ class Drafter:
         """As such markup went on before. Where copied text followed it then, the next text follows now."""
         begin = self._after_same_shape(1)
         if not begin:
-            self.used_reference = True
+            self.used_source = True
             return follower.continuation(limit, b"")
         for index in range(begin, min(begin + limit, len(token_ids))):
             if index in self._copied:
-                self.used_reference = True
+                self.used_source = True
                 space = leading_space(self._tokenizer.token_bytes(token_ids[index]))
                 return token_ids[begin:index] + follower.continuation(begin + limit - index, space)
         return token_ids[begin : begin + limit]

@@ -14,7 +14,7 @@ from intarsia_worker.engine.prompt import Prompt
 from intarsia_worker.engine.repeats import Repeats
 from intarsia_worker.engine.sampler import Draw, Sampled
 from intarsia_worker.engine.sequence import Sequence
-from intarsia_worker.engine.source_text import Reference
+from intarsia_worker.engine.source_text import SourceText
 from intarsia_worker.text.answer_parser import AnswerParser
 from intarsia_worker.text.answer_shape import AnswerShape
 from intarsia_worker.text.detokenizer import Detokenizer
@@ -37,12 +37,12 @@ class Generation:
         is_live: bool = True,
         strips_first_space: bool = False,
         shape: AnswerShape | None = None,
-        reference: Reference | None = None,
+        source: SourceText | None = None,
     ) -> None:
         self.prompt = prompt
         self.choice = choice
         self.sequence = Sequence(list(prompt.token_ids), prompt.slots, prompt.salt, is_live)
-        self.drafter = Drafter(tokenizer, len(prompt.token_ids), reference)
+        self.drafter = Drafter(tokenizer, len(prompt.token_ids), source)
         self.finish_reason = ""
         self.error: IntarsiaError | None = None
         self.first_token_at = self.last_token_at = 0.0
@@ -103,7 +103,7 @@ class Generation:
 
     def record_draft(self, num_drafted: int, num_accepted: int) -> None:
         self.drafter.record(num_accepted)
-        if self.drafter.used_reference:
+        if self.drafter.used_source:
             self._unsent.accepted_prediction_tokens += num_accepted
             self._unsent.rejected_prediction_tokens += num_drafted - num_accepted
 

@@ -14,11 +14,11 @@ from intarsia.errors import IntarsiaError, prompt_too_long
 from intarsia.settings import Settings
 from intarsia.telemetry.metrics import Metrics
 from intarsia.v1.jobs_pb2 import Tokens
-from intarsia_runtime.models.base import Family
+from intarsia_runtime.models.base import DecoderFamily
 from intarsia_runtime.tokenizers.base import Tokenizer
 from intarsia_worker.engine.generation import Generation
 from intarsia_worker.engine.protocol import Limits, Progress, Request
-from intarsia_worker.engine.source_text import Reference
+from intarsia_worker.engine.source_text import SourceText
 from intarsia_worker.engine.stepper import Stepper
 from intarsia_worker.runners import open_runner
 
@@ -37,7 +37,9 @@ MAX_INLINE_CHOICES = 8
 
 
 class PagedEngine:
-    def __init__(self, family: Family, tokenizer: Tokenizer, settings: Settings, metrics: Metrics) -> None:
+    def __init__(
+        self, family: DecoderFamily, tokenizer: Tokenizer, settings: Settings, metrics: Metrics
+    ) -> None:
         runner = open_runner(family, settings)
         self._stepper = Stepper(runner, family.decoder, settings, metrics)
         self.limits = Limits(runner.name, runner.device, runner.precision, self._stepper.max_model_len)
@@ -56,7 +58,7 @@ class PagedEngine:
         if (
             any(request.choices.values())
             or len(request.choices) > MAX_INLINE_CHOICES
-            or _reference_text(request)
+            or _source_text(request)
         ):
             generations = await asyncio.to_thread(self._generations_of, request)
         else:
@@ -86,7 +88,7 @@ class PagedEngine:
 
     def _generations_of(self, request: Request) -> list[Generation]:
         max_model_len, generations = self.limits.max_model_len, []
-        reference = Reference(text) if (text := _reference_text(request)) else None
+        source = SourceText(text) if (text := _source_text(request)) else None
         for choice, token_ids in request.choices.items():
             generation = Generation(
                 request.prompt,
@@ -95,7 +97,7 @@ class PagedEngine:
                 max_total_tokens=max_model_len,
                 stop_token_ids=self._family.stop_token_ids,
                 choice=choice,
-                reference=reference,
+                source=source,
                 grammar=request.grammar and request.grammar.copy(),
                 is_live=request.is_live,
                 strips_first_space=request.strips_first_space,
@@ -183,5 +185,5 @@ class PagedEngine:
                 request.on_progress(Progress(tokens, error, cached_tokens))
 
 
-def _reference_text(request: Request) -> str:
+def _source_text(request: Request) -> str:
     return "\n".join(filter(None, (request.sampling.prediction, request.prompt.text_layer)))

@@ -23,7 +23,7 @@ from intarsia_worker.jobs.services import Services
 from intarsia_worker.jobs.shaping import answer_shape, strips_first_space
 from intarsia_worker.text.answer_grammar import answer_grammar
 from intarsia_worker.text.answer_shape import AnswerShape
-from intarsia_worker.text.grammar import Grammar
+from intarsia_worker.text.grammar import Grammar, grammar_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -135,7 +135,7 @@ class JobRun:
         sampling.json_schema, keywords = enforceable_schema(sampling.json_schema)
         self._unenforced = [f"response_format.json_schema.schema.{keyword}" for keyword in keywords]
         begun = "".join(part.text for part in chat.messages[-1].parts) if chat.continue_final_message else ""
-        tokenizer = self._services.tokenizer.grammar_tokenizer()
+        tokenizer = grammar_tokenizer(self._services.tokenizer)
         self._grammar = Grammar.from_json_schema(sampling.json_schema, tokenizer, begun)
 
     async def _generate(self, prompt: Prompt, hashes: list[str]) -> None:
@@ -180,7 +180,7 @@ class JobRun:
         tokenizer = self._services.tokenizer
         if text := self.job.sampling.forced_text:
             is_spaced = strips_first_space(self.job, prompt.token_ids, tokenizer)
-            return None, Grammar.from_text(text, tokenizer.grammar_tokenizer(), is_spaced)
+            return None, Grammar.from_text(text, grammar_tokenizer(tokenizer), is_spaced)
         if not self.job.HasField("chat"):
             return None, self._grammar
         shape = answer_shape(self.job, prompt.token_ids, tokenizer, self._services.renderer.template)

@@ -6,7 +6,7 @@ from intarsia.settings import Settings
 from intarsia.store.embeddings import EmbeddingStore
 from intarsia.telemetry.metrics import Metrics
 from intarsia.transport.vision_pool import VisionPool
-from intarsia_runtime.models.base import Family
+from intarsia_runtime.models.base import DecoderFamily
 from intarsia_runtime.tokenizers.base import Tokenizer
 from intarsia_worker.engine.protocol import Engine
 from intarsia_worker.jobs.held_embeddings import HeldEmbeddings
@@ -17,7 +17,7 @@ from intarsia_worker.text.renderer import PromptRenderer
 @dataclass(frozen=True)
 class Services:
     settings: Settings
-    family: Family
+    family: DecoderFamily
     tokenizer: Tokenizer
     renderer: PromptRenderer
     engine: Engine

@@ -6,7 +6,7 @@ from intarsia.errors import ConfigError
 from intarsia.settings import Settings
 from intarsia_runtime.backends import Backend, Chooser, not_installed
 from intarsia_runtime.devices import DeviceProfile, PassedOver
-from intarsia_runtime.models.base import Family
+from intarsia_runtime.models.base import DecoderFamily
 from intarsia_worker.runners.base import Runner
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ def _openvino_was_asked_for(name: str, settings: Settings, *own_kv_precisions: s
     return None
 
 
-DECODERS: Chooser[Runner] = Chooser(
+DECODERS: Chooser[DecoderFamily, Runner] = Chooser(
     role="decoder",
     setting="backend",
     table={
@@ -69,7 +69,7 @@ DECODERS: Chooser[Runner] = Chooser(
 )
 
 
-def open_runner(family: Family, settings: Settings) -> Runner:
+def open_runner(family: DecoderFamily, settings: Settings) -> Runner:
     if settings.backend == "vllm":
         raise ConfigError("--backend vllm runs the decoder in another program; choose another back end")
     if (wanted := settings.max_model_len or 0) > (positions := family.decoder.max_positions):

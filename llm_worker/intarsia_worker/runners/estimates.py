@@ -4,14 +4,14 @@ import math
 
 from intarsia.settings import Settings
 from intarsia_runtime.checkpoints.decoder_weights import weight_shapes
-from intarsia_runtime.models.base import Family
+from intarsia_runtime.models.base import DecoderFamily
 from intarsia_worker.runners.sizing import MIB, cpu_pool_bytes, divide_pool, kv_block_bytes
 
 # No back end on a CPU has larger blocks, or pads them more.
 _BLOCK_SIZE, _PADDING_BYTES = 32, 8192
 
 
-def expected_max_model_len(family: Family, settings: Settings, pool_takes_device: bool) -> int:
+def expected_max_model_len(family: DecoderFamily, settings: Settings, pool_takes_device: bool) -> int:
     """What a worker will announce. Where the KV pool is the limit, it may find room for more."""
     limit = family.decoder.max_positions
     if settings.max_model_len or pool_takes_device:

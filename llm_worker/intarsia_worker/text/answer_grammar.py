@@ -5,7 +5,7 @@ import json
 from intarsia_runtime.tokenizers.base import Tokenizer
 from intarsia_worker.text.answer_shape import AnswerShape, Thinking
 from intarsia_worker.text.calls.arguments import SHARED_RULES
-from intarsia_worker.text.grammar import Grammar, json_schema_in_lark
+from intarsia_worker.text.grammar import Grammar, grammar_tokenizer, json_schema_in_lark
 from intarsia_worker.text.tags import END_THINK, THINK, literal
 
 _GAP = r"/\n{1,2}/?"  # between a thought and what is held to a schema
@@ -17,7 +17,7 @@ def answer_grammar(shape: AnswerShape, tokenizer: Tokenizer) -> Grammar | None:
     if not (shape.functions or (thinks if shape.json_schema else shape.bars_calls)):
         return None
     param = "tools" if shape.functions else "response_format"
-    return Grammar.from_source(answer_lark(shape), tokenizer.grammar_tokenizer(), param)
+    return Grammar.from_source(answer_lark(shape), grammar_tokenizer(tokenizer), param)
 
 
 def answer_lark(shape: AnswerShape) -> str:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, Self
 
 import numpy as np
@@ -10,6 +11,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from intarsia.errors import InvalidRequest
 from intarsia.schemas.shape import MAX_FORCED_BYTES, MAX_WIDTH
 from intarsia.tensors import IntArray
+from intarsia_runtime.models.base import DecoderFamily
+from intarsia_runtime.tokenizers.base import Tokenizer
 from intarsia_worker.text.tags import literal
 
 MAX_TEXT_BYTES = 1024  # of an answer that is forced whole
@@ -93,6 +96,18 @@ class Grammar:
         if matcher.is_error():
             raise _unusable(matcher.get_error(), self._param)
         return np.frombuffer(mask, np.int32)
+
+
+@lru_cache(maxsize=2)
+def grammar_tokenizer(tokenizer: Tokenizer) -> LLTokenizer:
+    family, backend = tokenizer.family, tokenizer.backend
+    assert isinstance(family, DecoderFamily)
+    size, stop_ids = family.decoder.vocab_size, sorted(family.stop_token_ids)
+    if family.tiktoken_vocabulary:
+        from llguidance.tiktoken import lltokenizer_from_encoding
+
+        return lltokenizer_from_encoding(backend, n_vocab=size, eos_token=stop_ids)
+    return LLTokenizer(backend.to_str(), n_vocab=max(size, backend.get_vocab_size()), eos_token=stop_ids)
 
 
 def json_schema_in_lark(schema: dict[str, Any], options: dict[str, Any] | None = None) -> str:

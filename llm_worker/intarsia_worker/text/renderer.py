@@ -7,7 +7,7 @@ from intarsia.errors import InvalidRequest
 from intarsia.spans import encode_span
 from intarsia.v1.common_pb2 import ImageSource
 from intarsia.v1.jobs_pb2 import Chat
-from intarsia_runtime.models.base import Family
+from intarsia_runtime.models.base import DecoderFamily
 from intarsia_runtime.tokenizers.base import Tokenizer
 from intarsia_worker.text.counting import CountingEncoder
 from intarsia_worker.text.template import TOKEN_BREAK, ChatTemplate
@@ -17,13 +17,14 @@ MAX_SPAN_URL_BYTES = 254
 
 
 class PromptRenderer:
-    def __init__(self, family: Family, tokenizer: Tokenizer, max_tokens: int = sys.maxsize) -> None:
+    def __init__(self, family: DecoderFamily, tokenizer: Tokenizer, max_tokens: int = sys.maxsize) -> None:
         """Text of far more than `max_tokens` is refused before most of it is tokenised."""
         self._max_tokens = max_tokens
         self._family = family
         self._tokenizer = tokenizer
         self.template = ChatTemplate(family, tokenizer.control_tokens)
-        marks = sorted({family.image_marker, TOKEN_BREAK, *tokenizer.control_tokens}, key=len, reverse=True)
+        known = {family.image_marker, TOKEN_BREAK, *tokenizer.control_tokens} - {""}
+        marks = sorted(known, key=len, reverse=True)
         self._marks = re.compile(f"({'|'.join(map(re.escape, marks))})")
 
     def render(self, chat: Chat) -> tuple[list[int], list[ImageSource]]:
@@ -53,7 +54,7 @@ class PromptRenderer:
                 text = text.rstrip()
             if text:
                 token_ids += encoder.encode_text(self.template.reveal(text), after_control=index > 0)
-            if after == self._family.image_marker:
+            if after and after == self._family.image_marker:
                 token_ids += self._span(*next(numbered_sources))
             elif after in controls:
                 token_ids.append(controls[after].id)

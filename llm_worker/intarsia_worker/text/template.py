@@ -13,7 +13,7 @@ from intarsia.jobs.tools import call_json, tool_json
 from intarsia.v1.common_pb2 import ImageSource
 from intarsia.v1.jobs_pb2 import Chat, Message, Part
 from intarsia_runtime.checkpoints.vocabulary import special_token_texts
-from intarsia_runtime.models.base import Family
+from intarsia_runtime.models.base import DecoderFamily
 from intarsia_runtime.tokenizers.base import ControlToken
 from intarsia_worker.text.arrangements import TemplateMessage, arrangements, first_dropped
 from intarsia_worker.text.calls.formats import find_tool_support
@@ -30,7 +30,7 @@ MAX_IGNORED_VARIABLES = 64  # that are named
 
 
 class ChatTemplate:
-    def __init__(self, family: Family, control_tokens: Mapping[str, ControlToken]) -> None:
+    def __init__(self, family: DecoderFamily, control_tokens: Mapping[str, ControlToken]) -> None:
         self._family = family
         try:
             environment, source = template_environment(), family.chat_template()
@@ -43,8 +43,8 @@ class ChatTemplate:
         # Those that a request may set.
         self._free_names = read_names - {"messages", "add_generation_prompt", "tools", *self._variables}
         # Disguising every character that can begin a mark also covers one that is split across parts.
-        marks = (family.image_marker, family.video_marker or family.image_marker, *control_tokens)
-        openers = sorted({mark[0] for mark in marks} - {TOKEN_BREAK})
+        marks = (family.image_marker, family.video_marker, *control_tokens)
+        openers = sorted({mark[0] for mark in marks if mark} - {TOKEN_BREAK})
         self._disguises = [(opener, chr(_FIRST_DISGUISE + index)) for index, opener in enumerate(openers)]
 
         self.thinks = writes_thoughts(source)

@@ -10,7 +10,7 @@ from intarsia.errors import ConfigError, IntarsiaError, InvalidRequest, Unavaila
 from intarsia.settings import Settings
 from intarsia.telemetry.metrics import Metrics
 from intarsia.v1.jobs_pb2 import Tokens
-from intarsia_runtime.models.base import Family
+from intarsia_runtime.models.base import DecoderFamily
 from intarsia_runtime.tokenizers.base import Tokenizer
 from intarsia_worker.engine.generation import Generation
 from intarsia_worker.engine.paged import (
@@ -33,7 +33,7 @@ class VllmEngine:
     @classmethod
     @asynccontextmanager
     async def open(
-        cls, family: Family, tokenizer: Tokenizer, settings: Settings, metrics: Metrics
+        cls, family: DecoderFamily, tokenizer: Tokenizer, settings: Settings, metrics: Metrics
     ) -> AsyncIterator[Self]:
         """Raises ConfigError for the wrong server, and Unavailable for none."""
         if not settings.engine_url:
@@ -44,7 +44,12 @@ class VllmEngine:
             yield cls(model, family, tokenizer, settings, metrics)
 
     def __init__(
-        self, model: ServedModel, family: Family, tokenizer: Tokenizer, settings: Settings, metrics: Metrics
+        self,
+        model: ServedModel,
+        family: DecoderFamily,
+        tokenizer: Tokenizer,
+        settings: Settings,
+        metrics: Metrics,
     ) -> None:
         max_model_len = settings.max_model_len or model.listing.max_model_len
         self.limits = Limits("vllm", "external", "external", max_model_len)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from intarsia.errors import ConfigError, IntarsiaError, Unavailable
-from intarsia_runtime.models.base import Family
+from intarsia_runtime.models.base import DecoderFamily
 from intarsia_runtime.models.qwen2_vl.facts import Qwen2VL
 from intarsia_runtime.tokenizers.base import Tokenizer
 from intarsia_worker.engine.prompt import Prompt
@@ -44,7 +44,7 @@ class Reply:
 
 
 class ServedModel:
-    def __init__(self, server: VllmServer, name: str, family: Family, tokenizer: Tokenizer) -> None:
+    def __init__(self, server: VllmServer, name: str, family: DecoderFamily, tokenizer: Tokenizer) -> None:
         if family.tiktoken_vocabulary:
             raise ConfigError(f"--backend vllm: vLLM no longer runs the first Qwen-VL, which {name} is")
         self.server = server
@@ -148,7 +148,7 @@ def one_of(token_ids: Sequence[int] | NDArray[Any]) -> str:
     return f"start: <[{','.join(f'{first}-{last}' for first, last in ranges)}]>"
 
 
-def _embedding_table(family: Family) -> NDArray[Any]:
+def _embedding_table(family: DecoderFamily) -> NDArray[Any]:
     checkpoint = family.checkpoint
     checkpoint.require_tensors()
     names = (name for name in checkpoint.weight_map if name.endswith("embed_tokens.weight"))
@@ -157,7 +157,7 @@ def _embedding_table(family: Family) -> NDArray[Any]:
     raise ConfigError(f"{checkpoint.folder} has no embed_tokens.weight")
 
 
-def _probes(family: Family, token_ids: list[int], table: NDArray[Any]) -> tuple[Prompt, Prompt]:
+def _probes(family: DecoderFamily, token_ids: list[int], table: NDArray[Any]) -> tuple[Prompt, Prompt]:
     """One text, twice. In the second, the last token is an image of one cell, which is placed like text."""
     rotary = family.rotary(len(token_ids), ())
     row = np.zeros((1, family.decoder.embedding_width), np.float32)

@@ -7,7 +7,7 @@ from typing import Any, assert_never
 from numpy.typing import NDArray
 
 from intarsia.errors import ConfigError
-from intarsia_runtime.models.base import DecoderSpec, Family
+from intarsia_runtime.models.base import DecoderFamily, DecoderSpec
 from intarsia_runtime.models.layers import Attention, DeltaNet, Layer, Mixer, Mlp, SwiGlu
 
 Shape = tuple[int, ...]
@@ -46,7 +46,7 @@ def weight_shapes(spec: DecoderSpec) -> dict[str, Shape]:
     return {name: weight.shape for name, weight in weights_of(spec).items()}
 
 
-def weight_parts(family: Family) -> Iterator[tuple[str, slice, NDArray[Any]]]:
+def weight_parts(family: DecoderFamily) -> Iterator[tuple[str, slice, NDArray[Any]]]:
     """Each checkpoint tensor in turn, after the name of the weight that it belongs to and its rows there."""
     expected = {}
     for name, weight in weights_of(family.decoder).items():

@@ -9,7 +9,7 @@ import numpy as np
 
 from intarsia.errors import ConfigError
 from intarsia.settings import Settings
-from intarsia_runtime.models.base import Family
+from intarsia_runtime.models.base import Family, TowerFamily
 from intarsia_runtime.openvino_runtime import import_openvino
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ def precision_of(model: Any, settings: Settings, part: str) -> str:
     return actual
 
 
-def read_tower(core: Any, family: Family) -> Any:
+def read_tower(core: Any, family: TowerFamily) -> Any:
     """Optimum's vision models joined into one that takes `family.tower_inputs`, like the project's export."""
     if family.name not in ("idefics3", "llava", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"):
         raise ConfigError(f"Optimum's IR is not supported for {family.name}; use the original checkpoint")

@@ -13,7 +13,7 @@ from intarsia_runtime.checkpoints.checkpoint import ADAPTER_FILES, Checkpoint, i
 from intarsia_runtime.checkpoints.hub import find_model
 from intarsia_runtime.checkpoints.lora import AdaptedCheckpoint, read_adapter_config
 from intarsia_runtime.checkpoints.peek import base_of
-from intarsia_runtime.models.base import Family
+from intarsia_runtime.models.base import DecoderFamily, Family, TowerFamily
 
 log = logging.getLogger(__name__)
 
@@ -45,9 +45,22 @@ def load_family(settings: ModelSettings, latest: bool = False) -> Family:
         raise ConfigError(f"the configuration of {settings.model} lacks {error}") from None
 
 
+def load_with_tower(settings: ModelSettings) -> TowerFamily:
+    if not isinstance(family := load_family(settings), TowerFamily):
+        raise ConfigError(f"{settings.model} reads only text, so it needs no vision service")
+    return family
+
+
+def load_with_decoder(settings: ModelSettings) -> DecoderFamily:
+    if not isinstance(family := load_family(settings), DecoderFamily):
+        raise ConfigError(f"{settings.model} has no decoder: it writes no text, so no worker can run it")
+    return family
+
+
 def model_fingerprint(family: Family) -> str:
     """Of the weights, the configuration and the chat template in use."""
-    return hashlib.sha256(f"{family.checkpoint.fingerprint} {family.chat_template()}".encode()).hexdigest()
+    template = family.chat_template() if isinstance(family, DecoderFamily) else ""
+    return hashlib.sha256(f"{family.checkpoint.fingerprint} {template}".encode()).hexdigest()
 
 
 def _open_checkpoint(settings: ModelSettings, latest: bool, may_be_adapter: bool = True) -> Checkpoint:

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -85,7 +86,7 @@ class PiecePlan:
 class ImagePlan:
     """The one source of truth for how an image becomes tokens."""
 
-    token_ids: tuple[int, ...]  # replace the span, its tags included
+    token_ids: tuple[int, ...]  # replace the span, its tags included; none with no decoder
     pieces: tuple[PiecePlan, ...]
     grid: tuple[int, int]  # rows and columns, as in ImageLayout
     time_offset: int | None = None  # as in ImageLayout
@@ -117,28 +118,31 @@ class TiktokenVocabulary:
 
 
 class Family(ABC):
-    """One loaded model: its family's rules with its checkpoint's numbers."""
+    """One loaded model: its family's rules with its checkpoint's numbers.
+
+    It has a tower if it is a `TowerFamily`, and a decoder if it is a `DecoderFamily`.
+    """
 
     name: ClassVar[str]  # also names the folder of the family's tower
-    sees_images: ClassVar[bool] = True  # False: it has no tower, and so no vision service
-
-    decoder: DecoderSpec
-    span_start_id: int
-    stop_token_ids: frozenset[int]
     # Special tokens that are part of the text: answers always show them, and users may type them.
     text_tags: frozenset[str] = frozenset()
-    image_marker: ClassVar[str]  # what the chat template writes for an image; a span takes its place
-    span_slots: ClassVar[int] = 0  # if set, the model's own tokenizer pads each span to this many ids
     tiktoken_vocabulary: TiktokenVocabulary | None = None  # None: the checkpoint has a tokenizer.json
 
-    default_detail: Detail.ValueType = DETAIL_AUTO  # what `auto` stands for
-    page_prompt: str = "Convert this page to Markdown."  # what `intarsia convert` asks
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
 
+    @property
+    def sees_images(self) -> bool:
+        return isinstance(self, TowerFamily)
+
+
+class TowerFamily(Family):
+    """The part that the vision service runs: pixels in, embeddings out."""
+
+    default_detail: Detail.ValueType = DETAIL_AUTO  # what `auto` stands for
     video_fps: float = 1  # frames taken from each second, where a request does not say
+    video_config: ClassVar[str] = ""  # the checkpoint's file that sizes a video's frames, if one does
     frames_have_one_size: ClassVar[bool] = False  # whatever pixel limits a request sets
-    video_marker: str = ""  # what a chat template writes for a video; if empty, it is told of an image
-    # A video's first and last text. It goes around the span, since it may share a token with its neighbours.
-    video_edges: tuple[str, str] = ("", "")
 
     # Of each channel, on a scale of 0 to 1. Towers take bytes and normalise them.
     pixel_mean: Sequence[float]
@@ -151,9 +155,13 @@ class Family(ABC):
     # every input has an axis 0 named "batch".
     tower_axes: ClassVar[dict[str, dict[int, str]]]
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.checkpoint = checkpoint
-        self.default_sampling = sampling_of(checkpoint)  # for a request that sets none
+    @cached_property
+    def preprocessing(self) -> dict[str, Any]:
+        """The settings of Transformers' image processor."""
+        read, folder = self.checkpoint.read_json, self.checkpoint.folder
+        if found := read("processor_config.json").get("image_processor") or read("preprocessor_config.json"):
+            return found
+        raise ConfigError(f"{folder} has no preprocessor_config.json; copy its base model's")
 
     @property
     def tower_key(self) -> tuple[object, ...]:
@@ -161,15 +169,9 @@ class Family(ABC):
         key = self.name, self.checkpoint.tower_fingerprint
         return key if self.tower_version == 1 else (*key, self.tower_version)
 
+    @property
     @abstractmethod
-    def decoder_weights(self) -> Iterator[tuple[str, NDArray[Any]]]:
-        """The decoder's tensors one at a time, in the checkpoint's dtype and in any order.
-
-        Names: `embed_tokens.weight`, `norm.weight`, `lm_head.weight` (unless tied), and under
-        `layers.N.`: `input_layernorm.weight`, `post_attention_layernorm.weight`,
-        `self_attn.{q,k,v,o}_proj.weight`, `self_attn.{q,k,v}_proj.bias`, `self_attn.{q,k}_norm.weight`
-        and `mlp.{gate,up,down}_proj.weight`. Matrices are [out, in].
-        """
+    def embedding_width(self) -> int: ...
 
     @abstractmethod
     def plan_image(self, width: int, height: int, detail: Detail.ValueType, max_pixels: int) -> ImagePlan:
@@ -188,9 +190,8 @@ class Family(ABC):
 
     @property
     def usual_most_frames(self) -> int:
-        """Of a video whose request names no number. As images, they fill half the context at most."""
-        tokens = len(self.plan_image(512, 512, DETAIL_LOW, 0).token_ids)
-        return max(1, min(32, self.decoder.max_positions // 2 // tokens))
+        """Of a video whose request names no number."""
+        return 32
 
     def count_frames(self, clip: Clip, fps: float) -> int:
         return max(1, round(clip.seconds * fps))
@@ -219,6 +220,35 @@ class Family(ABC):
     def sample_piece_sizes(self) -> list[tuple[int, int]]:
         """Width and height of a few valid pieces, for exports and self-checks."""
 
+
+class DecoderFamily(Family):
+    """The part that a worker runs: a prompt in, tokens out."""
+
+    decoder: DecoderSpec
+    stop_token_ids: frozenset[int]
+    page_prompt: str = "Convert this page to Markdown."  # what `intarsia convert` asks
+
+    span_start_id: int
+    span_slots: ClassVar[int] = 0  # if set, the model's own tokenizer pads each span to this many ids
+    image_marker: ClassVar[str] = ""  # what the chat template writes for an image; a span takes its place
+    video_marker: str = ""  # what a chat template writes for a video; if empty, it is told of an image
+    # A video's first and last text. It goes around the span, since it may share a token with its neighbours.
+    video_edges: tuple[str, str] = ("", "")
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self.default_sampling = sampling_of(checkpoint)  # for a request that sets none
+
+    @abstractmethod
+    def decoder_weights(self) -> Iterator[tuple[str, NDArray[Any]]]:
+        """The decoder's tensors one at a time, in the checkpoint's dtype and in any order.
+
+        Names: `embed_tokens.weight`, `norm.weight`, `lm_head.weight` (unless tied), and under
+        `layers.N.`: `input_layernorm.weight`, `post_attention_layernorm.weight`,
+        `self_attn.{q,k,v,o}_proj.weight`, `self_attn.{q,k,v}_proj.bias`, `self_attn.{q,k}_norm.weight`
+        and `mlp.{gate,up,down}_proj.weight`. Matrices are [out, in].
+        """
+
     def chat_template(self) -> str:
         """Jinja source: that of `--chat-template`, or else the model's own."""
         if (path := self.checkpoint.template_file) is None:
@@ -238,6 +268,20 @@ class Family(ABC):
         positions = np.arange(num_prompt_tokens, dtype=np.int32)[None]
         frequencies = rope_frequencies(self.decoder.rope_base, self.decoder.rotary_size)
         return Rotary(positions, frequencies, np.zeros(len(frequencies), np.int32))
+
+
+class VisionLanguageFamily(TowerFamily, DecoderFamily):
+    """Both parts, where the tower's embeddings are rows of the decoder's prompt."""
+
+    @property
+    def embedding_width(self) -> int:
+        return self.decoder.embedding_width
+
+    @property
+    def usual_most_frames(self) -> int:
+        """As images, they fill half the context at most."""
+        tokens = len(self.plan_image(512, 512, DETAIL_LOW, 0).token_ids)
+        return max(1, min(super().usual_most_frames, self.decoder.max_positions // 2 // tokens))
 
 
 def rope_frequencies(base: float, head_size: int) -> FloatArray:

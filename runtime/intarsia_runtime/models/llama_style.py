@@ -14,7 +14,7 @@ from intarsia.tensors import FloatArray
 from intarsia.v1.vision_pb2 import ImageLayout
 from intarsia_runtime.checkpoints.checkpoint import Checkpoint, read_json
 from intarsia_runtime.checkpoints.vocabulary import read_tokenizer, special_tokens_in
-from intarsia_runtime.models.base import DecoderSpec, Family, Rotary
+from intarsia_runtime.models.base import DecoderFamily, DecoderSpec, Rotary
 from intarsia_runtime.models.layers import Attention, Layer, RmsNorm, SwiGlu
 
 # A config.json may leave out any value that equals its class's default. These are Llama's.
@@ -32,7 +32,7 @@ LLAMA_DEFAULTS: Mapping[str, Any] = {
 _HEAD_NAMES = ("lm_head.weight", "language_model.lm_head.weight")
 
 
-class LlamaStyleFamily(Family):
+class LlamaStyleFamily(DecoderFamily):
     decoder_prefixes: ClassVar[tuple[str, ...]]  # where the decoder's tensors may be
     decoder_types: ClassVar[tuple[str, ...]] = ("llama",)
     text_defaults: ClassVar[Mapping[str, Any]] = LLAMA_DEFAULTS
@@ -60,10 +60,6 @@ class LlamaStyleFamily(Family):
         )
         self.span_start_id = self.decoder.vocab_size
         self._added_stop_ids = self._adapters_stop_ids()
-        nested = checkpoint.read_json("processor_config.json").get("image_processor")
-        self.preprocessing = nested or checkpoint.read_json("preprocessor_config.json")
-        if self.sees_images and not self.preprocessing:
-            raise ConfigError(f"{checkpoint.folder} has no preprocessor_config.json; copy its base model's")
 
     @cached_property
     def stop_token_ids(self) -> frozenset[int]:  # type: ignore[override]

@@ -16,7 +16,7 @@ from torch.nn import functional
 from intarsia.tensors import FloatArray
 from intarsia_runtime.backends import Unsupported
 from intarsia_runtime.checkpoints.tower_weights import TowerWeights
-from intarsia_runtime.models.base import Family
+from intarsia_runtime.models.base import TowerFamily
 from intarsia_runtime.models.tower_layers import (
     Attention,
     Block,
@@ -47,7 +47,7 @@ _ACTIVATIONS: dict[str, Function] = {
 
 
 def build_tower(
-    family: Family,
+    family: TowerFamily,
     dtype: torch.dtype = torch.float32,
     device: str | torch.device = "cpu",
     plain_attention: bool = False,
@@ -101,7 +101,7 @@ class _Parts:
 
 
 class _Tower(nn.Module):
-    def __init__(self, family: Family, parts: _Parts) -> None:
+    def __init__(self, family: TowerFamily, parts: _Parts) -> None:
         super().__init__()
         self.spec, self.input_names = parts.spec, tuple(family.tower_axes)
         self.patches = _Patches(family, parts)
@@ -133,7 +133,7 @@ class _Tower(nn.Module):
 class _Patches(nn.Module):
     """Takes bytes, so that the host neither converts nor copies them. ONNX 17 has no convolution in bf16."""
 
-    def __init__(self, family: Family, parts: _Parts) -> None:
+    def __init__(self, family: TowerFamily, parts: _Parts) -> None:
         super().__init__()
         part = self.part = parts.spec.patches
         mean, std = np.array([family.pixel_mean, family.pixel_std], np.float32)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import TypeAlias
 
-from intarsia_runtime.models.base import Family
+from intarsia_runtime.models.base import TowerFamily
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,7 @@ class TowerSpec:
         return self.patches.linear.outputs
 
 
-def describe_tower(family: Family) -> TowerSpec:
+def describe_tower(family: TowerFamily) -> TowerSpec:
     spec: TowerSpec = import_module(f"{__package__}.{family.name}.description").describe(family)
     return spec
 

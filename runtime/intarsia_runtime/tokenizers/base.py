@@ -4,8 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-
-from llguidance import LLTokenizer
+from typing import Any
 
 from intarsia_runtime.models.base import Family
 
@@ -18,13 +17,13 @@ class ControlToken:
 
 
 class Tokenizer(ABC):
+    backend: Any  # the library's own object: a `tokenizers.Tokenizer` or a `tiktoken.Encoding`
     control_tokens: Mapping[str, ControlToken]
     leading_ids: tuple[int, ...] = ()  # every prompt begins with these, such as BOS
     strips_first_space: bool = False  # an answer's first space is SentencePiece's, not the model's
 
     def __init__(self, family: Family) -> None:
-        self._vocab_size = family.decoder.vocab_size
-        self._stop_ids = sorted(family.stop_token_ids)
+        self.family = family
 
     @abstractmethod
     def encode_text(self, text: str, after_control: bool = False) -> list[int]:
@@ -41,13 +40,3 @@ class Tokenizer(ABC):
     @cached_property
     def _control_spellings(self) -> dict[int, bytes]:
         return {token.id: text.encode() for text, token in self.control_tokens.items()}
-
-    def grammar_tokenizer(self) -> LLTokenizer:
-        return self._grammar_tokenizer
-
-    @cached_property
-    def _grammar_tokenizer(self) -> LLTokenizer:
-        return self._build_grammar_tokenizer()
-
-    @abstractmethod
-    def _build_grammar_tokenizer(self) -> LLTokenizer: ...

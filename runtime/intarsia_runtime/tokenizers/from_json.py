@@ -7,11 +7,10 @@ from functools import cached_property
 from typing import Any
 
 import tokenizers
-from llguidance import LLTokenizer
 
 from intarsia.errors import ConfigError
 from intarsia_runtime.checkpoints.vocabulary import open_tokenizer
-from intarsia_runtime.models.base import Family
+from intarsia_runtime.models.base import DecoderFamily, Family
 from intarsia_runtime.tokenizers.base import ControlToken, Tokenizer
 
 # Byte-level vocabularies spell printable bytes as themselves, and the rest from U+0100 on.
@@ -25,17 +24,19 @@ _CHAT_TAGS = "<tool_call></tool_call><tool_response></tool_response><think></thi
 
 
 class JsonTokenizer(Tokenizer):
-    """A tokenizer.json with a byte-level or a SentencePiece vocabulary."""
+    """Any vocabulary encodes. A decoder's must be byte-level or SentencePiece, which `token_bytes` reads."""
 
     def __init__(self, family: Family) -> None:
         super().__init__(family)
-        self._folder = family.checkpoint.folder
-        self._backend = backend = open_tokenizer(self._folder)
+        folder = family.checkpoint.folder
+        self.backend = backend = open_tokenizer(folder)
         self._added = backend.get_added_tokens_decoder()
-        self._shown_ids = _ordinary_tag_ids(family, self._added)
+        writer = family if isinstance(family, DecoderFamily) else None
+        self._shown_ids = _ordinary_tag_ids(writer, self._added) if writer else set()
+        image_marker = writer.image_marker if writer else ""
         for token_id, token in self._added.items():
             # Some checkpoints list their image token as an ordinary word, which users could then type.
-            if not token.special and (token.content in family.image_marker or token_id in self._shown_ids):
+            if not token.special and (token.content in image_marker or token_id in self._shown_ids):
                 token.special = True
                 backend.add_special_tokens([token])
         self._tag_ids = {
@@ -57,8 +58,8 @@ class JsonTokenizer(Tokenizer):
 
         steps = {step["type"]: step for step in _decoder_steps(backend)}
         self._is_byte_level = "ByteLevel" in steps
-        if not steps.keys() & {"ByteLevel", "ByteFallback", "Metaspace"}:
-            raise ConfigError(f"the tokenizer in {self._folder} is neither byte-level nor SentencePiece")
+        if writer and not steps.keys() & {"ByteLevel", "ByteFallback", "Metaspace"}:
+            raise ConfigError(f"the tokenizer in {folder} is neither byte-level nor SentencePiece")
         metaspace = steps.get("Metaspace", {}).get("prepend_scheme", "never")
         self.strips_first_space = "Strip" in steps or metaspace != "never"
         self._marks_start = _prepends_only_at_start(backend)
@@ -73,7 +74,7 @@ class JsonTokenizer(Tokenizer):
     def _encode_words(self, text: str, after_control: bool) -> list[int]:
         if not text:
             return []
-        backend = self._continuing_backend if after_control and self._marks_start else self._backend
+        backend = self._continuing_backend if after_control and self._marks_start else self.backend
         # The batch form releases the GIL, so a long prompt does not hold up other threads.
         return list(backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
@@ -81,7 +82,7 @@ class JsonTokenizer(Tokenizer):
         if added := self._added.get(token_id):
             is_hidden = added.content in self.control_tokens and token_id not in self._shown_ids
             return b"" if is_hidden else str(added.content).encode()
-        token: str = (self._backend.id_to_token(token_id) if 0 <= token_id < self._vocab_size else "") or ""
+        token: str = (self.backend.id_to_token(token_id) if 0 <= token_id < 2**32 else "") or ""
         if self._is_byte_level:
             is_spelt_in_bytes = _BYTE_OF_CHARACTER.keys() >= set(token)  # a word added by hand may not be
             return bytes(map(_BYTE_OF_CHARACTER.__getitem__, token)) if is_spelt_in_bytes else token.encode()
@@ -91,7 +92,7 @@ class JsonTokenizer(Tokenizer):
 
     @cached_property
     def _continuing_backend(self) -> tokenizers.Tokenizer:
-        description = json.loads(self._backend.to_str())
+        description = json.loads(self.backend.to_str())
         for step in _flatten(description["pre_tokenizer"]):
             if step.get("prepend_scheme") == "first":
                 step["prepend_scheme"] = "never"
@@ -99,12 +100,8 @@ class JsonTokenizer(Tokenizer):
         backend.encode_special_tokens = True
         return backend
 
-    def _build_grammar_tokenizer(self) -> LLTokenizer:
-        size = max(self._vocab_size, self._backend.get_vocab_size())
-        return LLTokenizer(self._backend.to_str(), n_vocab=size, eos_token=self._stop_ids)
 
-
-def _ordinary_tag_ids(family: Family, added: dict[int, tokenizers.AddedToken]) -> set[int]:
+def _ordinary_tag_ids(family: DecoderFamily, added: dict[int, tokenizers.AddedToken]) -> set[int]:
     """Tags that shape a chat, though not marked special. Answers show them; users cannot type them."""
     written = _CHAT_TAGS + family.chat_template()
     return {

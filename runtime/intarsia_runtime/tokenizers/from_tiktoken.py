@@ -4,8 +4,6 @@ import base64
 import unicodedata
 
 import tiktoken
-from llguidance import LLTokenizer
-from llguidance.tiktoken import lltokenizer_from_encoding
 
 from intarsia.errors import ConfigError, InvalidRequest
 from intarsia_runtime.models.base import Family, TiktokenVocabulary
@@ -21,7 +19,7 @@ class TiktokenTokenizer(Tokenizer):
         except (OSError, ValueError) as error:
             raise ConfigError(f"cannot read {vocabulary.path}: {error}") from None
         specials = dict(vocabulary.special_ids)
-        self._encoding = tiktoken.Encoding(
+        self.backend: tiktoken.Encoding = tiktoken.Encoding(
             family.name, pat_str=vocabulary.pattern, mergeable_ranks=ranks, special_tokens=specials
         )
         self._text_tags = set(family.text_tags)
@@ -34,12 +32,9 @@ class TiktokenTokenizer(Tokenizer):
     def encode_text(self, text: str, after_control: bool = False) -> list[int]:
         text = unicodedata.normalize("NFC", text)
         try:
-            return self._encoding.encode(text, allowed_special=self._text_tags, disallowed_special=())
+            return self.backend.encode(text, allowed_special=self._text_tags, disallowed_special=())
         except ValueError as error:  # its regex engine gives up on a run of a million spaces
             raise InvalidRequest(f"the text cannot be tokenised: {error}", "messages") from None
 
     def token_bytes(self, token_id: int) -> bytes:
         return self._bytes.get(token_id, b"")
-
-    def _build_grammar_tokenizer(self) -> LLTokenizer:
-        return lltokenizer_from_encoding(self._encoding, n_vocab=self._vocab_size, eos_token=self._stop_ids)

@@ -13,7 +13,7 @@ from testbed.random_decoder import llama_spec
 
 
 class RandomDecoder:
-    """The part of a Family that a runner reads."""
+    """The part of a DecoderFamily that a runner reads."""
 
     def __init__(self, **shape):
         sizes = {"hidden_size": 128, "intermediate_size": 192, "num_layers": 2}

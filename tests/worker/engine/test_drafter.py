@@ -1,4 +1,4 @@
-"""Drafts from a reference text save steps, and whatever that text is, the answer stays the same."""
+"""Drafts from a source text save steps, and whatever that text is, the answer stays the same."""
 
 import random
 
@@ -12,7 +12,7 @@ from intarsia_runtime.tokenizers import load_tokenizer
 from intarsia_worker.engine.drafter import MAX_GROWTH, Drafter
 from intarsia_worker.engine.generation import Generation
 from intarsia_worker.engine.prompt import Prompt
-from intarsia_worker.engine.source_text import Reference
+from intarsia_worker.engine.source_text import SourceText
 from intarsia_worker.engine.stepper import Stepper
 from intarsia_worker.runners import open_runner
 
@@ -47,10 +47,10 @@ def answer(settings, family, tokenizer):
     """The tokens of one answer on the default back end, and the steps that it took."""
     runner = open_runner(family, settings)
 
-    def run(question, reference=None, length=4, **sampling):
+    def run(question, source=None, length=4, **sampling):
         ids = tokenizer.encode_text(question)
         prompt = Prompt(ids, [], family.rotary(len(ids), []))
-        options = {"max_total_tokens": 256, "reference": None if reference is None else Reference(reference)}
+        options = {"max_total_tokens": 256, "source": None if source is None else SourceText(source)}
         generation = Generation(prompt, Sampling(max_tokens=60, **sampling), tokenizer, **options)
         engine = Stepper(runner, family.decoder, load_settings(speculative_tokens=length), Metrics())
         engine.add(generation)
@@ -77,12 +77,12 @@ def spoilt(text, rng):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_any_reference_leaves_the_answer_as_it_was(answer, seed):
+def test_any_source_leaves_the_answer_as_it_was(answer, seed):
     rng, question = random.Random(seed), f"Copy page {seed}."
     sampling = {} if seed % 3 else {"temperature": 0.8, "seed": seed, "frequency_penalty": 0.2}
     expected, _ = answer(question, length=0, **sampling)
-    for reference in (expected.text, spoilt(expected.text, rng), HOSTILE[seed % len(HOSTILE)]):
-        tokens, steps = answer(question, reference, rng.randint(1, 16), **sampling)
+    for source in (expected.text, spoilt(expected.text, rng), HOSTILE[seed % len(HOSTILE)]):
+        tokens, steps = answer(question, source, rng.randint(1, 16), **sampling)
         assert (tokens.token_ids, tokens.text) == (expected.token_ids, expected.text)
         assert tokens.accepted_prediction_tokens <= len(tokens.token_ids) - steps
 
@@ -96,10 +96,10 @@ def test_accepted_and_rejected_tokens_are_counted(answer):
     assert (expected.accepted_prediction_tokens, expected.rejected_prediction_tokens) == (0, 0)
 
 
-def share_of_steps(tokenizer, text, reference):
+def share_of_steps(tokenizer, text, source):
     """That writing `text` takes, against a step for each token."""
     token_ids, known, steps = tokenizer.encode_text(text), 1, 0
-    drafter = Drafter(tokenizer, 0, reference and Reference(reference))
+    drafter = Drafter(tokenizer, 0, source and SourceText(source))
     while known < len(token_ids):
         draft = drafter.draft(token_ids[:known], 4, 100)
         assert len(draft) <= 4 * MAX_GROWTH
@@ -128,6 +128,6 @@ def test_a_draft_learns_the_markup_between_cells(tokenizer):
     assert share_of_steps(tokenizer, table, "\n".join(map(" ".join, rows))) < 0.15
 
 
-def test_with_no_reference_only_a_coordinates_digits_take_steps(tokenizer):
+def test_with_no_source_only_a_coordinates_digits_take_steps(tokenizer):
     rng = random.Random(0)
     assert share_of_steps(tokenizer, "".join(f"<loc_{rng.randrange(10)}>" for _ in range(40)), None) < 0.45

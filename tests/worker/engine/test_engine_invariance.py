@@ -18,7 +18,7 @@ from intarsia_worker.engine.prompt import Prompt
 from intarsia_worker.engine.sequence import Slot
 from intarsia_worker.engine.stepper import Stepper
 from intarsia_worker.runners import open_runner
-from intarsia_worker.text.grammar import Grammar
+from intarsia_worker.text.grammar import Grammar, grammar_tokenizer
 from testbed.tiny_models import tiny_checkpoint
 
 needs_kernels = pytest.mark.skipif(not host_targets(), reason="this CPU cannot run the native kernels")
@@ -55,7 +55,7 @@ class Bench:
         sampling = Sampling(**{"max_tokens": 48, "logprobs": 0} | options)
         grammar = None
         if sampling.json_schema:
-            grammar = Grammar.from_json_schema(sampling.json_schema, self.tokenizer.grammar_tokenizer())
+            grammar = Grammar.from_json_schema(sampling.json_schema, grammar_tokenizer(self.tokenizer))
         return Generation(
             prompt, sampling, self.tokenizer, max_total_tokens=256, choice=choice, grammar=grammar
         )

@@ -17,6 +17,7 @@ from intarsia.spans import find_spans
 from intarsia.v1.jobs_pb2 import Chat, Job
 from intarsia_runtime.tokenizers import load_tokenizer
 from intarsia_worker.jobs.shaping import strips_first_space
+from intarsia_worker.text.grammar import grammar_tokenizer
 from intarsia_worker.text.renderer import PromptRenderer
 from testbed.tiny_models import FAMILIES, tiny_checkpoint
 from tests.runtime.models.helpers import as_chat, expanded_ids, open_model, picture, render, tiny_family, turn
@@ -160,7 +161,7 @@ def test_an_answers_first_space_is_kept_only_where_it_is_the_models_own(name):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_grammar_tokenizer_covers_the_logits_and_ends_on_every_stop_id(name):
     family, tokenizer, _ = parts(name)
-    grammar = tokenizer.grammar_tokenizer()
+    grammar = grammar_tokenizer(tokenizer)
     assert (grammar.vocab_size, set(grammar.eos_tokens)) == (family.decoder.vocab_size, family.stop_token_ids)
     assert tokenizer.token_bytes(family.decoder.vocab_size - 1) == b""
 

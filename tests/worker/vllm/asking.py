@@ -22,7 +22,7 @@ from intarsia_worker.engine.protocol import Request
 from intarsia_worker.engine.sequence import Slot
 from intarsia_worker.jobs.shaping import answer_shape
 from intarsia_worker.text.answer_grammar import answer_grammar
-from intarsia_worker.text.grammar import Grammar
+from intarsia_worker.text.grammar import Grammar, grammar_tokenizer
 from intarsia_worker.text.renderer import PromptRenderer
 from intarsia_worker.vllm.engine import VllmEngine
 
@@ -79,7 +79,7 @@ class Model:
         shape = answer_shape(job, prompt.token_ids, self.tokenizer, self._renderer.template)
         grammar = None if begun else answer_grammar(shape, self.tokenizer)
         if not grammar and (schema := job.sampling.json_schema):
-            grammar = Grammar.from_json_schema(schema, self.tokenizer.grammar_tokenizer(), begun)
+            grammar = Grammar.from_json_schema(schema, grammar_tokenizer(self.tokenizer), begun)
         choices = dict.fromkeys(range(job.sampling.n or 1), ())
         return Request(
             prompt, job.sampling, grammar, choices, True, print, shape=None if shape.is_plain else shape

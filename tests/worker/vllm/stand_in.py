@@ -15,6 +15,7 @@ from llguidance import LLMatcher, grammar_from
 
 from intarsia_runtime.tokenizers import load_tokenizer
 from intarsia_stack.processes import free_port
+from intarsia_worker.text.grammar import grammar_tokenizer
 
 _STATE = 16
 
@@ -156,7 +157,7 @@ class StandIn:
         get, answer, matcher = parameters.get, [], None
         if get("structured_outputs") and self.follows_grammars:
             source = grammar_from("grammar", get("structured_outputs")["grammar"])
-            matcher = LLMatcher(self.decoder.tokenizer.grammar_tokenizer(), source, log_level=0)
+            matcher = LLMatcher(grammar_tokenizer(self.decoder.tokenizer), source, log_level=0)
         random, next_logits = np.random.default_rng(get("seed")), self.decoder.after(rows, positions)
         while True:
             logits = next_logits(answer)

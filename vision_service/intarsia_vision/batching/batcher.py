@@ -20,7 +20,7 @@ from intarsia.store.embeddings import EmbeddingStore
 from intarsia.store.leases import Claim
 from intarsia.telemetry.metrics import Metrics
 from intarsia.telemetry.totals import flush_metrics
-from intarsia_runtime.models.base import Family
+from intarsia_runtime.models.base import TowerFamily
 from intarsia_vision.batching.tile_queue import TileQueue
 from intarsia_vision.batching.tower_thread import TowerThread
 from intarsia_vision.encoders.base import Embeddings, Pixels, stack_inputs
@@ -63,7 +63,7 @@ class Flight:
 class Batcher:
     def __init__(
         self,
-        family: Family,
+        family: TowerFamily,
         settings: Settings,
         tower: TowerThread,
         store: EmbeddingStore,

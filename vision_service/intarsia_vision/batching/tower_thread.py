@@ -20,7 +20,7 @@ from intarsia.settings import Settings
 from intarsia.transport.vision_pool import EncoderLost
 from intarsia_runtime.backends import not_installed
 from intarsia_runtime.devices import PassedOver
-from intarsia_runtime.models.base import Family
+from intarsia_runtime.models.base import TowerFamily
 from intarsia_vision.encoders import ENCODERS, open_encoder
 from intarsia_vision.encoders.base import Embeddings, Encoder, Inputs, sample_pixels, stack_inputs
 
@@ -34,7 +34,7 @@ class TowerThread:
     encoder: Encoder
     passed_over: dict[str, PassedOver]
 
-    def __init__(self, family: Family, settings: Settings) -> None:
+    def __init__(self, family: TowerFamily, settings: Settings) -> None:
         self._family, self._settings = family, settings
         self._tasks: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._turn = asyncio.Lock()

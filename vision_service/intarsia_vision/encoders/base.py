@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from intarsia.settings import Settings
 from intarsia_runtime.devices import DeviceProfile
-from intarsia_runtime.models.base import Family
+from intarsia_runtime.models.base import TowerFamily
 
 Inputs = Mapping[str, NDArray[Any]]
 Pixels = NDArray[np.uint8]  # [height, width, 3]
@@ -30,7 +30,7 @@ class Encoder(ABC):
     environment: tuple[object, ...] = ()  # whatever else could change the self-check's result
 
     @abstractmethod
-    def __init__(self, family: Family, settings: Settings, profile: DeviceProfile) -> None: ...
+    def __init__(self, family: TowerFamily, settings: Settings, profile: DeviceProfile) -> None: ...
 
     @abstractmethod
     def run(self, inputs: Inputs) -> Embeddings:
@@ -51,16 +51,16 @@ class Encoder(ABC):
         return np.concatenate([self.run({name: x[part] for name, x in inputs.items()}) for part in parts])
 
 
-def is_batched(family: Family) -> bool:
+def is_batched(family: TowerFamily) -> bool:
     return all(axes.get(0) == "batch" for axes in family.tower_axes.values())
 
 
-def batch_size(family: Family, settings: Settings, on_cpu: bool) -> int:
+def batch_size(family: TowerFamily, settings: Settings, on_cpu: bool) -> int:
     # One tile keeps a CPU busy, so a batch there would only lengthen the wait of a live request.
     return (settings.encoder_batch_size or (1 if on_cpu else 16)) if is_batched(family) else 1
 
 
-def stack_inputs(family: Family, pieces: Sequence[Pixels]) -> Inputs:
+def stack_inputs(family: TowerFamily, pieces: Sequence[Pixels]) -> Inputs:
     each = [family.tower_inputs(pixels) for pixels in pieces]
     return {name: np.concatenate([inputs[name] for inputs in each]) for name in each[0]}
 

@@ -6,7 +6,7 @@ import hashlib
 import numpy as np
 
 from intarsia.errors import ConfigError
-from intarsia_runtime.models.base import Family
+from intarsia_runtime.models.base import TowerFamily
 from intarsia_vision.encoders.base import Encoder, sample_pixels, stack_inputs
 
 REFERENCE = "reference.npz"  # `pixels`, and the `embedding` that Torch or NumPy gives them in fp32
@@ -14,7 +14,7 @@ REFERENCE = "reference.npz"  # `pixels`, and the `embedding` that Torch or NumPy
 _FP32_TOLERANCE, _TOLERANCE = 2e-3, 0.25
 
 
-def self_check(encoder: Encoder, family: Family) -> None:
+def self_check(encoder: Encoder, family: TowerFamily) -> None:
     """Raises ConfigError. A pass on a CPU is remembered, since it costs a second or more of each start."""
     folder = encoder.artifact
     identity = repr((encoder.device, encoder.precision, encoder.environment)).encode()

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from intarsia_runtime.models.base import Family
+from intarsia_runtime.models.base import TowerFamily
 from intarsia_runtime.models.tower import build_tower
 from intarsia_runtime.openvino_runtime import import_openvino
 from intarsia_vision.encoders.base import is_batched, sample_pixels, stack_inputs
@@ -14,7 +14,7 @@ from intarsia_vision.encoders.torch import DTYPES, to_numpy, to_tensors
 
 
 @torch.no_grad()
-def export_openvino(folder: Path, family: Family, weights: str) -> None:
+def export_openvino(folder: Path, family: TowerFamily, weights: str) -> None:
     """Writes tower.xml, whose weights are "fp32", "fp16" or "int8"."""
     openvino = import_openvino()
     tower = build_tower(family)
@@ -37,7 +37,7 @@ def export_openvino(folder: Path, family: Family, weights: str) -> None:
 
 
 @torch.no_grad()
-def export_onnx(folder: Path, family: Family, precision: str, device: str) -> None:
+def export_onnx(folder: Path, family: TowerFamily, precision: str, device: str) -> None:
     """Writes tower.onnx. Past 2 GB, the exporter puts the weights in files beside it."""
     save_reference(folder, family, build_tower(family), "cpu")
     example = _example(family, device)
@@ -67,12 +67,12 @@ class _CastingBytes(torch.nn.Module):
         return embeddings
 
 
-def _example(family: Family, device: str) -> dict[str, torch.Tensor]:
+def _example(family: TowerFamily, device: str) -> dict[str, torch.Tensor]:
     inputs = stack_inputs(family, [sample_pixels(*family.sample_piece_sizes()[0])])
     return dict(zip(inputs, to_tensors(inputs, device), strict=True))
 
 
-def save_reference(folder: Path, family: Family, tower: torch.nn.Module, device: str) -> None:
+def save_reference(folder: Path, family: TowerFamily, tower: torch.nn.Module, device: str) -> None:
     # Not the traced size, where there is another: the self-check then notices a shape frozen into the graph.
     pixels = sample_pixels(*family.sample_piece_sizes()[-1], seed=1)
     embedding = to_numpy(tower(*to_tensors(stack_inputs(family, [pixels]), device)))[0]

@@ -5,7 +5,7 @@ from intarsia_runtime.artifacts import load_artifact
 from intarsia_runtime.checkpoints import optimum_ir
 from intarsia_runtime.cpu import cpu_flags
 from intarsia_runtime.devices import DeviceProfile
-from intarsia_runtime.models.base import Family
+from intarsia_runtime.models.base import TowerFamily
 from intarsia_runtime.openvino_runtime import check_openvino_device, import_openvino, openvino_cpu_options
 from intarsia_vision.encoders.base import Embeddings, Encoder, Inputs, batch_size
 
@@ -15,7 +15,7 @@ _WEIGHTS = {"fp32": "fp32", "fp16": "fp16", "bf16": "fp16", "int8": "int8"}
 class OpenVINOEncoder(Encoder):
     name = "openvino"
 
-    def __init__(self, family: Family, settings: Settings, profile: DeviceProfile) -> None:
+    def __init__(self, family: TowerFamily, settings: Settings, profile: DeviceProfile) -> None:
         openvino = import_openvino()
         core = openvino.Core()
         target = check_openvino_device(core, settings)

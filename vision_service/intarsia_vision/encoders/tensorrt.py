@@ -15,7 +15,7 @@ from intarsia.settings import Settings
 from intarsia.v1.common_pb2 import DETAIL_HIGH, ImageSource
 from intarsia_runtime.artifacts import artifact_path, load_artifact
 from intarsia_runtime.devices import DeviceProfile
-from intarsia_runtime.models.base import Family
+from intarsia_runtime.models.base import TowerFamily
 from intarsia_vision.encoders.base import (
     Embeddings,
     Encoder,
@@ -41,7 +41,7 @@ class TensorRTEncoder(Encoder):
     name = "tensorrt"
     overflows_like_torch = True
 
-    def __init__(self, family: Family, settings: Settings, profile: DeviceProfile) -> None:
+    def __init__(self, family: TowerFamily, settings: Settings, profile: DeviceProfile) -> None:
         if trt.__version__.partition(".")[0] not in ("10", "11"):
             raise ConfigError(f"TensorRT {trt.__version__} is installed, and 10 or 11 is needed")
         automatic = "bf16" if profile.has_bf16 else "fp16"  # Qwen2.5-VL's last block can overflow fp16
@@ -109,7 +109,7 @@ class TensorRTEncoder(Encoder):
         _require(self._engine.get_tensor_dtype(_OUTPUT) == dtype, f"give the output in {self.precision}")
 
 
-def shape_ranges(family: Family, settings: Settings, max_batch: int) -> Ranges:
+def shape_ranges(family: TowerFamily, settings: Settings, max_batch: int) -> Ranges:
     """The optimisation profile: any batch of tiles, or every size that this server's plans can give."""
     planner = Planner(family, settings)
 
@@ -139,7 +139,7 @@ def shape_ranges(family: Family, settings: Settings, max_batch: int) -> Ranges:
 
 
 def build_plan(
-    folder: Path, family: Family, profile: DeviceProfile, precision: str, ranges: Ranges, timings: Path
+    folder: Path, family: TowerFamily, profile: DeviceProfile, precision: str, ranges: Ranges, timings: Path
 ) -> None:
     """Writes tower.plan. It runs in a subprocess, where a native crash harms nobody."""
     from intarsia_vision.encoders.export import export_onnx

@@ -24,7 +24,7 @@ from intarsia.v1.common_pb2 import Detail, ImageSource
 from intarsia_media.decoder import ImageDecoder
 from intarsia_media.fetching.fetcher import Fetcher
 from intarsia_media.fetching.urls import redact
-from intarsia_runtime.models.base import Family, ImagePlan, Moment
+from intarsia_runtime.models.base import ImagePlan, Moment, TowerFamily
 from intarsia_vision.resolving.planning import Planner, slicing_advice
 from intarsia_vision.resolving.preprocess import cut_slice, hash_pixels, piece_bytes
 from intarsia_vision.resolving.video_planning import VideoPlanner
@@ -116,7 +116,12 @@ class FileReader:
     """Serves all calls. `precision` is the encoder's, and goes into every key."""
 
     def __init__(
-        self, family: Family, settings: Settings, store: EmbeddingStore, queue: JobQueue, metrics: Metrics
+        self,
+        family: TowerFamily,
+        settings: Settings,
+        store: EmbeddingStore,
+        queue: JobQueue,
+        metrics: Metrics,
     ) -> None:
         self._settings = settings
         self._family, self._store, self._queue, self._metrics = family, store, queue, metrics
@@ -245,6 +250,6 @@ class FileReader:
         self, page: Page, plan: ImagePlan, precision: str, frames: tuple[int, ...] = ()
     ) -> PlannedPage:
         keys = [embedding_key(page.pixel_hash, piece.steps, self._model, precision) for piece in plan.pieces]
-        width = self._family.decoder.embedding_width
+        width = self._family.embedding_width
         shapes = {key: (piece.rows, width) for key, piece in zip(keys, plan.pieces, strict=True)}
         return PlannedPage(page, plan, keys, shapes, frames)

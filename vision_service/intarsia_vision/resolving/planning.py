@@ -6,7 +6,7 @@ from functools import cached_property
 from intarsia.errors import ImageError
 from intarsia.settings import Settings
 from intarsia.v1.common_pb2 import DETAIL_AUTO, DETAIL_HIGH, DETAIL_LOW, ImageSource
-from intarsia_runtime.models.base import Crop, Family, ImagePlan, Resize
+from intarsia_runtime.models.base import Crop, ImagePlan, Resize, TowerFamily
 from intarsia_vision.resolving.preprocess import piece_size
 
 # A picture is very long if it passes both. Shrunk whole, its text could not be read.
@@ -16,7 +16,7 @@ _OVERLAP = 1 / 32  # of a slice, so that a line which one slice cuts is whole in
 
 
 class Planner:
-    def __init__(self, family: Family, settings: Settings) -> None:
+    def __init__(self, family: TowerFamily, settings: Settings) -> None:
         self._family, self._max_tokens, self._max_tiles = (
             family,
             settings.max_image_tokens,

@@ -7,25 +7,24 @@ from intarsia.errors import ImageError
 from intarsia.settings import Settings
 from intarsia.v1.common_pb2 import ImageSource
 from intarsia_runtime.checkpoints.hub import unfetched_from
-from intarsia_runtime.models.base import Family, Moment
+from intarsia_runtime.models.base import Moment, TowerFamily
 
 
 class VideoPlanner:
-    def __init__(self, family: Family, settings: Settings, pixels_per_token: int) -> None:
+    def __init__(self, family: TowerFamily, settings: Settings, pixels_per_token: int) -> None:
         """`pixels_per_token` is 0 for a tower that takes one size."""
         self._family, self._pixels_per_token = family, pixels_per_token
         self._max_frames, self._max_tokens = settings.max_video_frames, settings.max_image_tokens
         # All that changes the frames besides the model, the video and its ImageSource.
         self.fingerprint = f"{version('av')}|{self._max_frames}|{family.video_fps}|{family.usual_most_frames}"
         # Version 0.1 did not download this file, and such a copy must go on serving images offline.
-        config = family.checkpoint.folder / "video_preprocessor_config.json"
-        is_read = family.video_marker and not family.frames_have_one_size
-        self._incomplete_model = unfetched_from(config) if is_read else None
+        config = family.checkpoint.folder / family.video_config
+        self._incomplete_model = unfetched_from(config) if family.video_config else None
 
     def plan(self, clip: Clip, source: ImageSource) -> list[Moment]:
         if model := self._incomplete_model:
             raise ImageError(
-                f"the cached copy of {model} lacks video_preprocessor_config.json, which sizes its frames; "
+                f"the cached copy of {model} lacks {self._family.video_config}, which sizes its frames; "
                 f"run `intarsia models pull {model}`, and start the server again"
             )
         frames = self._choose(clip, source)

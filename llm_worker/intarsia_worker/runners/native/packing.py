@@ -25,7 +25,7 @@ from intarsia_runtime.kernels.memory import Layout, create_arrays, map_arrays
 from intarsia_runtime.kernels.narrow_formats import matrix_type, read_rows
 from intarsia_runtime.kernels.packer import Packer
 from intarsia_runtime.kernels.targets import Target
-from intarsia_runtime.models.base import DecoderSpec, Family
+from intarsia_runtime.models.base import DecoderFamily, DecoderSpec
 from intarsia_worker.runners.native.balancing import balance_mlps
 from intarsia_worker.runners.native.precision import matrix_bits
 
@@ -34,7 +34,9 @@ _EMBEDDING_FILE = "embedding.npy"  # apart, since only the rows that are looked 
 _BIAS = "_bias"
 
 
-def load_weights(family: Family, precision: str, cache_dir: Path, target: Target) -> dict[str, NDArray[Any]]:
+def load_weights(
+    family: DecoderFamily, precision: str, cache_dir: Path, target: Target
+) -> dict[str, NDArray[Any]]:
     """By name. A model with a tied head has no "embedding"."""
     spec, bits = family.decoder, matrix_bits(family.decoder, precision)
     depends_on = {
@@ -59,7 +61,7 @@ def embed(weights: Mapping[str, NDArray[Any]], token_ids: IntArray) -> NDArray[A
     return read_rows(table, token_ids) if table.dtype.names else table[token_ids]
 
 
-def build(folder: Path, family: Family, precision: str, cache_dir: Path, target: Target) -> None:
+def build(folder: Path, family: DecoderFamily, precision: str, cache_dir: Path, target: Target) -> None:
     spec, weights = family.decoder, weights_of(family.decoder)
     bits, pack = matrix_bits(spec, precision), Packer(load_library(cache_dir, target), allowed_cores()).pack
     parts = weight_parts(family) if precision == "int8" else balance_mlps(weight_parts(family))

@@ -17,7 +17,7 @@ from intarsia_runtime.kernels.memory import Scratch, allocate
 from intarsia_runtime.kernels.pages import BLOCK_SIZE, MAX_HEAD_SIZE, SPLIT
 from intarsia_runtime.kernels.program import Team
 from intarsia_runtime.kernels.targets import Target, best_target
-from intarsia_runtime.models.base import Family
+from intarsia_runtime.models.base import DecoderFamily
 from intarsia_runtime.models.layers import state_floats
 from intarsia_worker.runners.base import NO_SLOT, Runner, StepBatch
 from intarsia_worker.runners.native.packing import embed, load_weights
@@ -36,7 +36,7 @@ class NativeRunner(Runner):
     device = "cpu"
     block_size = BLOCK_SIZE
 
-    def __init__(self, family: Family, settings: Settings, target: Target | None = None) -> None:
+    def __init__(self, family: DecoderFamily, settings: Settings, target: Target | None = None) -> None:
         spec = self._spec = family.decoder
         if (head_size := spec.attention.head_size) > MAX_HEAD_SIZE:
             raise ConfigError(f"the model's heads have {head_size} values, and the limit is {MAX_HEAD_SIZE}")

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from intarsia_runtime.checkpoints.decoder_weights import weight_parts, weight_shapes
-from intarsia_runtime.models.base import DecoderSpec, Family
+from intarsia_runtime.models.base import DecoderFamily, DecoderSpec
 from intarsia_runtime.openvino_runtime import import_openvino
 from intarsia_worker.runners.decoder import Decoder
 from intarsia_worker.runners.openvino.compression import weight_node
@@ -27,7 +27,7 @@ ops = ov.opset13
 _EXAMPLE_LENGTHS = {"batch": 2, "length": 3, "past": 5, "all": 8, "wanted": 4}
 
 
-def export(folder: Path, family: Family, weight_format: str) -> None:
+def export(folder: Path, family: DecoderFamily, weight_format: str) -> None:
     spec = family.decoder
     model = _convert(spec)
     _make_stateful(model, spec)
@@ -161,7 +161,7 @@ def _replace_input(model: Any, name: str, node: Any) -> None:
     model.remove_parameter(port.get_node())
 
 
-def _whole_weights(family: Family) -> Iterator[tuple[str, NDArray[Any]]]:
+def _whole_weights(family: DecoderFamily) -> Iterator[tuple[str, NDArray[Any]]]:
     shapes = weight_shapes(family.decoder)
     waiting: dict[str, dict[int, NDArray[Any]]] = {}
     for name, rows, array in weight_parts(family):

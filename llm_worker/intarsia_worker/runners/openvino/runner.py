@@ -8,7 +8,7 @@ import numpy as np
 from intarsia.settings import Settings
 from intarsia.tensors import FloatArray
 from intarsia_runtime.backends import Unsupported
-from intarsia_runtime.models.base import Family
+from intarsia_runtime.models.base import DecoderFamily
 from intarsia_runtime.models.layers import state_floats
 from intarsia_runtime.openvino_runtime import (
     check_openvino_device,
@@ -31,7 +31,7 @@ _FIRST_ROW = np.zeros(1, np.int32)
 class OpenVinoRunner(Runner):
     name = "openvino"
 
-    def __init__(self, family: Family, settings: Settings) -> None:
+    def __init__(self, family: DecoderFamily, settings: Settings) -> None:
         if state_floats(family.decoder.layers):
             raise Unsupported(f"it cannot run the recurrent layers of {family.name}; use native or torch")
         core = ov.Core()

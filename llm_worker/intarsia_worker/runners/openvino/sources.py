@@ -13,7 +13,7 @@ from intarsia.settings import Settings
 from intarsia.tensors import FloatArray, IntArray
 from intarsia_runtime.artifacts import load_artifact
 from intarsia_runtime.checkpoints import optimum_ir
-from intarsia_runtime.models.base import Family
+from intarsia_runtime.models.base import DecoderFamily
 from intarsia_runtime.openvino_runtime import import_openvino
 from intarsia_worker.runners.base import StepBatch
 
@@ -40,7 +40,7 @@ class DecoderSource(ABC):
 class ExportedDecoder(DecoderSource):
     """The project's own export, made on first use."""
 
-    def __init__(self, core: Any, family: Family, settings: Settings) -> None:
+    def __init__(self, core: Any, family: DecoderFamily, settings: Settings) -> None:
         self._core, self._family, self._cache_dir = core, family, settings.cache_dir
         self.precision = "int8" if settings.precision == "auto" else settings.precision
         self._table: NDArray[Any] = np.empty(0)
@@ -97,7 +97,7 @@ class ExportedDecoder(DecoderSource):
 class OptimumDecoder(DecoderSource):
     """IR that Optimum exported. It computes its own rotation from positions."""
 
-    def __init__(self, core: Any, family: Family, settings: Settings) -> None:
+    def __init__(self, core: Any, family: DecoderFamily, settings: Settings) -> None:
         self._spec = family.decoder
         self._model = optimum_ir.read_part(core, family, "language")
         self.precision = optimum_ir.precision_of(self._model, settings, "decoder")

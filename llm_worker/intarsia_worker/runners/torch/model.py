@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from intarsia_runtime.checkpoints.decoder_weights import weight_parts, weight_shapes
-from intarsia_runtime.models.base import Family
+from intarsia_runtime.models.base import DecoderFamily
 from intarsia_runtime.models.layers import state_floats, state_spans
 from intarsia_worker.runners.base import StepBatch
 from intarsia_worker.runners.decoder import Decoder
@@ -85,7 +85,7 @@ def rotation_of(batch: StepBatch) -> NDArray[np.float32]:
     return np.concatenate((batch.rope_angles, batch.query_scales[:, None]), axis=1, dtype=np.float32)
 
 
-def load_decoder(family: Family, dtype: torch.dtype, device: torch.device) -> Decoder:
+def load_decoder(family: DecoderFamily, dtype: torch.dtype, device: torch.device) -> Decoder:
     """Plain tensors, converted once and a piece at a time, so that no second copy is ever whole."""
     shapes = weight_shapes(family.decoder)
     weights = {name: torch.empty(shape, dtype=dtype, device=device) for name, shape in shapes.items()}

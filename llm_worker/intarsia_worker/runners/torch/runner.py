@@ -11,7 +11,7 @@ from intarsia.settings import Settings
 from intarsia.tensors import FloatArray
 from intarsia_runtime.cpu import allowed_cores
 from intarsia_runtime.devices import DeviceProfile, encoder_reserve_bytes, resolve_device
-from intarsia_runtime.models.base import DecoderSpec, Family
+from intarsia_runtime.models.base import DecoderFamily, DecoderSpec
 from intarsia_worker.engine.sampler import Draw, Sampled
 from intarsia_worker.runners.base import NO_SLOT, Runner, StateMoves, StepBatch
 from intarsia_worker.runners.sizing import kv_block_bytes, size_pool, state_slot_bytes
@@ -28,7 +28,9 @@ class TorchRunner(Runner):
     name = "torch"
     block_size = BLOCK_SIZE
 
-    def __init__(self, family: Family, settings: Settings, profile: DeviceProfile | None = None) -> None:
+    def __init__(
+        self, family: DecoderFamily, settings: Settings, profile: DeviceProfile | None = None
+    ) -> None:
         self._profile = profile = profile or resolve_device(settings)
         self.device = profile.label
         self.precision = profile.float_precision(settings.precision)

@@ -16,7 +16,7 @@ from intarsia.clips import Clip
 from intarsia.v1.common_pb2 import DETAIL_AUTO, DETAIL_HIGH, DETAIL_LOW, Detail
 from intarsia_runtime.checkpoints.checkpoint import Checkpoint
 from intarsia_runtime.checkpoints.vocabulary import encode_text
-from intarsia_runtime.models.base import Crop, ImagePlan, Moment, PiecePlan, Resize
+from intarsia_runtime.models.base import Crop, ImagePlan, Moment, PiecePlan, Resize, VisionLanguageFamily
 from intarsia_runtime.models.llama_style import LlamaStyleFamily
 
 _FENCE = "<fake_token_around_image>"
@@ -32,7 +32,7 @@ _TENS = ("twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ni
 Steps = tuple[Resize | Crop, ...]
 
 
-class Idefics3(LlamaStyleFamily):
+class Idefics3(VisionLanguageFamily, LlamaStyleFamily):
     name = "idefics3"
     text_config_can_tie = False
     decoder_prefixes = ("model.text_model.",)

@@ -9,14 +9,22 @@ from PIL.Image import Resampling
 from intarsia.errors import ConfigError
 from intarsia.v1.common_pb2 import Detail
 from intarsia_runtime.checkpoints.checkpoint import Checkpoint
-from intarsia_runtime.models.base import CLIP_MEAN, CLIP_STD, Crop, ImagePlan, PiecePlan, Resize
+from intarsia_runtime.models.base import (
+    CLIP_MEAN,
+    CLIP_STD,
+    Crop,
+    ImagePlan,
+    PiecePlan,
+    Resize,
+    VisionLanguageFamily,
+)
 from intarsia_runtime.models.llama_style import LlamaStyleFamily
 
 # The reference enlarges before it crops, which for a 1x10000 image would take gigabytes.
 _MAX_ENLARGED_ASPECT = 100
 
 
-class Llava(LlamaStyleFamily):
+class Llava(VisionLanguageFamily, LlamaStyleFamily):
     name = "llava"
     decoder_prefixes = ("language_model.model.", "model.language_model.")
     image_marker = "<image>"

@@ -22,6 +22,7 @@ from intarsia_runtime.models.base import (
     PiecePlan,
     Resize,
     Rotary,
+    VisionLanguageFamily,
     rope_frequencies,
 )
 from intarsia_runtime.models.llama_style import LlamaStyleFamily
@@ -34,7 +35,7 @@ _REFERENCE_MAX_ASPECT = 200  # the reference processor refuses anything thinner
 _TOWER_ROPE_BASE = 10000.0
 
 
-class Qwen2VL(LlamaStyleFamily):
+class Qwen2VL(VisionLanguageFamily, LlamaStyleFamily):
     """A cell is a square of `merge` x `merge` patches, and becomes one token."""
 
     name = "qwen2_vl"
@@ -42,6 +43,7 @@ class Qwen2VL(LlamaStyleFamily):
     decoder_types = ("qwen2_vl", "qwen2_vl_text")
     image_marker = "<|vision_start|><|image_pad|><|vision_end|>"
     video_marker = "<|vision_start|><|video_pad|><|vision_end|>"
+    video_config = "video_preprocessor_config.json"
     text_tags = frozenset(
         f"<|{tag}_{end}|>" for tag in ("object_ref", "box", "quad") for end in ("start", "end")
     )
@@ -74,7 +76,7 @@ class Qwen2VL(LlamaStyleFamily):
         self._image_token_id: int = config.get("image_token_id", 151655)
         self._video_token_id: int = config.get("video_token_id", 151656)
         nested = checkpoint.read_json("processor_config.json").get("video_processor")
-        self._video_processor = nested or checkpoint.read_json("video_preprocessor_config.json")
+        self._video_processor = nested or checkpoint.read_json(self.video_config)
         self.video_fps = self._video_processor.get("fps") or 2
         self._axes = self._frequency_axes()
         if len(self._axes) != self.decoder.rotary_size // 2:

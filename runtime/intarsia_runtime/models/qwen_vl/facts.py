@@ -17,12 +17,12 @@ from intarsia_runtime.models.base import (
     CLIP_MEAN,
     CLIP_STD,
     DecoderSpec,
-    Family,
     ImagePlan,
     PiecePlan,
     Resize,
     Rotary,
     TiktokenVocabulary,
+    VisionLanguageFamily,
     rope_frequencies,
 )
 from intarsia_runtime.models.layers import Attention, Layer, RmsNorm, SwiGlu
@@ -70,7 +70,7 @@ _LAYER_NAMES = {
 _LAYERS = "transformer.h."
 
 
-class QwenVL(Family):
+class QwenVL(VisionLanguageFamily):
     name = "qwen_vl"
     image_marker = "<img></img>"
     span_slots = 256

@@ -9,7 +9,7 @@ from intarsia_runtime.devices import DeviceProfile
 from intarsia_runtime.kernels.library import load_library
 from intarsia_runtime.kernels.program import Team
 from intarsia_runtime.kernels.targets import Target, best_target
-from intarsia_runtime.models.base import Family
+from intarsia_runtime.models.base import TowerFamily
 from intarsia_runtime.models.tower_layers import describe_tower
 from intarsia_vision.encoders.base import Embeddings, Encoder, Inputs
 from intarsia_vision.encoders.native import packing
@@ -26,7 +26,7 @@ class NativeEncoder(Encoder):
     max_batch = 1
 
     def __init__(
-        self, family: Family, settings: Settings, profile: DeviceProfile, target: Target | None = None
+        self, family: TowerFamily, settings: Settings, profile: DeviceProfile, target: Target | None = None
     ) -> None:
         spec = self._spec = describe_tower(family)
         require_kernels(spec)

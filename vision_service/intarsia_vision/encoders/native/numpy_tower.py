@@ -8,7 +8,7 @@ import numpy as np
 
 from intarsia.tensors import FloatArray
 from intarsia_runtime.checkpoints.tower_weights import TowerWeights
-from intarsia_runtime.models.base import Family
+from intarsia_runtime.models.base import TowerFamily
 from intarsia_runtime.models.tower_layers import (
     Attention,
     Block,
@@ -27,7 +27,7 @@ _ERFC_TERMS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592
 
 
 class NumpyTower:
-    def __init__(self, family: Family, spec: TowerSpec, weights: TowerWeights) -> None:
+    def __init__(self, family: TowerFamily, spec: TowerSpec, weights: TowerWeights) -> None:
         self._spec, self._weights = spec, weights
         self._mean, self._std = np.array([family.pixel_mean, family.pixel_std], np.float32)
 

@@ -12,7 +12,7 @@ from intarsia.tensors import FloatArray
 from intarsia_runtime.checkpoints.tower_weights import Affine, TowerWeights
 from intarsia_runtime.kernels.formats import Matrix, block_type, groups_in, pack_bias, pack_weights, padded
 from intarsia_runtime.kernels.memory import Layout, create_arrays, map_arrays
-from intarsia_runtime.models.base import Family
+from intarsia_runtime.models.base import TowerFamily
 from intarsia_runtime.models.tower_layers import (
     Block,
     GatedMlp,
@@ -39,7 +39,7 @@ Part: TypeAlias = Patches | Positions | Norm | Linear | GatedMlp
 
 @dataclass(frozen=True)
 class _Source:
-    family: Family
+    family: TowerFamily
     spec: TowerSpec
     weights: TowerWeights
 
@@ -52,7 +52,7 @@ class _Entry:
     fill: Callable[[NDArray[Any], _Source], None]
 
 
-def build(folder: Path, family: Family, spec: TowerSpec) -> None:
+def build(folder: Path, family: TowerFamily, spec: TowerSpec) -> None:
     source = _Source(family, spec, TowerWeights(family.checkpoint))
     with create_arrays(folder / _WEIGHTS_FILE, _layout(spec)) as arrays:
         for entry, array in zip(_entries(spec), arrays.values(), strict=True):
