@@ -20,6 +20,7 @@ from intarsia_runtime.models.tower import build_tower
 from intarsia_runtime.models.tower_layers import describe_tower
 from intarsia_vision.encoders import ENCODERS, open_encoder
 from intarsia_vision.encoders.base import sample_pixels, stack_inputs
+from intarsia_vision.encoders.checks import REFERENCE, self_check
 from intarsia_vision.encoders.native import NativeEncoder
 from intarsia_vision.encoders.native.numpy_tower import NumpyTower
 from intarsia_vision.encoders.native.pieces import piece_of
@@ -173,6 +174,25 @@ def test_outliers_that_int8_cannot_hold_fail_the_self_check_and_another_encoder_
     monkeypatch.setitem(ENCODERS.table, "openvino", slow_to_export)
     encoder, passed_over = open_encoder(load_family(settings), settings)
     assert encoder.name == "torch" and "self-check differs" in passed_over["native"].reason
+
+
+def test_one_wrong_row_fails_the_self_check(tmp_path):
+    family, encoder = opened(tiny_checkpoint("qwen3_vl"))
+    shutil.copy(encoder.artifact / REFERENCE, tmp_path)
+    encoder.artifact, run = tmp_path, encoder.run  # where no pass is remembered
+
+    def run_with_a_wrong_row(inputs):
+        right = run(inputs)
+        wrong = right.copy()
+        wrong[0, 5] = 0
+        assert np.linalg.norm(wrong - right) < 0.2 * np.linalg.norm(right)  # the whole looks fine
+        return wrong
+
+    encoder.run = run_with_a_wrong_row
+    with pytest.raises(ConfigError, match=r"by 100\.0% in row 5 of 54"):
+        self_check(encoder, family)
+    encoder.run = run
+    self_check(encoder, family)
 
 
 def test_the_first_start_imports_no_inference_library(tmp_path):

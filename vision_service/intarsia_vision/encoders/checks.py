@@ -10,7 +10,7 @@ from intarsia_runtime.models.base import TowerFamily
 from intarsia_vision.encoders.base import Encoder, sample_pixels, stack_inputs
 
 REFERENCE = "reference.npz"  # `pixels`, and the `embedding` that Torch or NumPy gives them in fp32
-# Relative errors. Rounding to 8 or 16 bits stays well below the second; a wrong graph is near 1.
+# Of each row's length. Rounding to 8 or 16 bits stays below the second; a wrong row is near 1.
 _FP32_TOLERANCE, _TOLERANCE = 2e-3, 0.25
 
 
@@ -32,10 +32,12 @@ def self_check(encoder: Encoder, family: TowerFamily) -> None:
     if expected is not None:
         if actual.shape != expected.shape:
             raise ConfigError(f"its self-check gave the shape {actual.shape}, and not {expected.shape}")
-        error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
-        if not error <= (_FP32_TOLERANCE if encoder.precision == "fp32" else _TOLERANCE):
+        lengths = np.linalg.norm(expected, axis=1).clip(np.finfo(np.float32).tiny)
+        errors = np.linalg.norm(actual - expected, axis=1) / lengths
+        if not errors.max() <= (_FP32_TOLERANCE if encoder.precision == "fp32" else _TOLERANCE):
             raise ConfigError(
-                f"its self-check differs from the reference by {error:.1%} in {encoder.precision}"
+                f"its self-check differs from the reference by {errors.max():.1%} "
+                f"in row {errors.argmax()} of {len(errors)}, in {encoder.precision}"
             )
     if passed:
         with contextlib.suppress(OSError):  # the cache may be read-only
