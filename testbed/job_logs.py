@@ -31,5 +31,5 @@ def answers(result):
 
 def lasting_keys(redis):
     """Keys with no expiry, apart from the few that a stack keeps however many jobs it has run."""
-    fixed = (b":ready:live", b":ready:batch", b":needs", b":metrics")
+    fixed = (b":ready:live", b":ready:batch", b":metrics")
     return [key for key in redis.scan_iter(count=1000) if not key.endswith(fixed) and redis.ttl(key) == -1]

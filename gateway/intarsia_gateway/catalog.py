@@ -5,7 +5,6 @@ import logging
 import math
 import re
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -15,7 +14,7 @@ from redis.asyncio import Redis
 from intarsia.errors import Unavailable, sees_no_images
 from intarsia.settings import Settings
 from intarsia.transport.connections import reaching
-from intarsia.transport.fleet import KNOWN_MODELS_KEY, Member, members
+from intarsia.transport.fleet import KNOWN_MODELS_KEY, members
 from intarsia.transport.offers import Offer, Offers
 from intarsia.v1.jobs_pb2 import Job
 from intarsia.wire.statuses import HttpError
@@ -37,7 +36,6 @@ class Catalog:
         self.has_encoder = False
         self._redis = redis
         self._grace_seconds = settings.worker_grace_seconds
-        self._workers: list[Member] = []
         self._known: set[str] = set()
         self._missing_since: dict[str, float] = {}
         self._warned_names: set[str] = set()
@@ -92,24 +90,10 @@ class Catalog:
         if offer and not offer.sees_images and any(part.HasField("image") for part in parts):
             raise sees_no_images(job.model)
 
-    async def check_needs(self, model: str, needs: Sequence[str]) -> None:
-        """Refuses a job that every running worker of its model would leave in the queue."""
-        if needs and self._unmet(model, needs):
-            await self.refresh()
-            if unmet := self._unmet(model, needs):
-                raise Unavailable(
-                    f"the workers of {model!r} are too old for {', '.join(unmet)}; upgrade them"
-                )
-
     def seconds_missing(self, model: str) -> float:
         """For how long this gateway has seen the model with no worker, and nobody to start one."""
         now = time.monotonic()
         return now - self._missing_since.get(model, now)
-
-    def _unmet(self, model: str, needs: Sequence[str]) -> list[str]:
-        """The needs that the model's most able worker lacks."""
-        offers = (worker.info.get("needs_met", ()) for worker in self._workers if worker.model == model)
-        return min(([need for need in needs if need not in met] for met in offers), key=len, default=[])
 
     def _meant(self, name: str) -> str | None:
         return self.offers.named(name) or (name if name in self._known else self.offers.fallback)
@@ -128,7 +112,6 @@ class Catalog:
 
     async def _read_fleet(self) -> None:
         fleet = await members(self._redis)
-        self._workers = [member for member in fleet if member.role == "worker"]
         present, now = {member.model for member in fleet if member.model}, time.monotonic()
         if not present <= self._known or now - self._shared_at > 60:
             self._known = await self._share(present)

@@ -5,7 +5,6 @@ They send jobs that are already built, so a new field of a job needs nothing her
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any
 
 import pybase64
@@ -49,9 +48,7 @@ class Group(Schema):
 
 async def describe_queue(gateway: Gateway, request: Request) -> Response:
     await gateway.catalog.refresh()
-    offers = gateway.catalog.offers
-    models = [asdict(offer) for offer in offers.models.values()]
-    return json_response({"models": models, "aliases": offers.aliases, "default_model": offers.default_model})
+    return json_response(gateway.catalog.offers.as_json())
 
 
 async def add_group(gateway: Gateway, request: Request) -> Response:
@@ -72,7 +69,6 @@ async def add_group(gateway: Gateway, request: Request) -> Response:
             raise no_worker(model[:200])
         for submission in submissions:
             catalog.check_images(submission.job)
-            await catalog.check_needs(model, submission.needs)
             join_trace(submission, request)
         job_ids = await gateway.queue.submit_group(submissions, [each.idempotency_key for each in group.jobs])
     return json_response({"ids": job_ids}, 202)

@@ -1,24 +1,24 @@
 """What the fleet is told about a model. None of it needs the model to be loaded."""
 
-from typing import Any
-
+from intarsia.v1.fleet_pb2 import ModelFacts
 from intarsia_runtime.models import model_fingerprint
 from intarsia_runtime.models.base import DecoderFamily
 from intarsia_worker.text.template import ChatTemplate
 
 
-def model_facts(family: DecoderFamily) -> dict[str, Any]:
+def model_facts(family: DecoderFamily) -> ModelFacts:
     checkpoint, template = family.checkpoint, ChatTemplate(family, {})
     statuses = [path.stat() for path in checkpoint.weight_files]
-    return {
-        "family": family.name,
-        "sees_images": family.sees_images,
-        "page_prompt": family.page_prompt,
+    return ModelFacts(
+        family=family.name,
+        text_only=not family.sees_images,
+        max_positions=family.decoder.max_positions,
+        page_prompt=family.page_prompt,
         # Only `convert` reads it, so a text model's weights are not hashed for it.
-        "fingerprint": model_fingerprint(family) if family.sees_images else "",
-        "calls_tools": template.tool_support.offers_tools,
-        "thinks": template.thinks,
-        "parameters": checkpoint.count_parameters(),
-        "weight_bytes": sum(status.st_size for status in statuses),
-        "modified_at": int(max(status.st_mtime for status in statuses)),
-    }
+        fingerprint=model_fingerprint(family) if family.sees_images else "",
+        calls_tools=template.tool_support.offers_tools,
+        thinks=template.thinks,
+        parameters=checkpoint.count_parameters(),
+        weight_bytes=sum(status.st_size for status in statuses),
+        modified_at=int(max(status.st_mtime for status in statuses)),
+    )

@@ -9,6 +9,7 @@ from typing import Any
 from intarsia.errors import IntarsiaError
 from intarsia.settings import Settings, load_settings
 from intarsia.telemetry.logs import configure_logging
+from intarsia.transport.fleet import facts_as_json
 from intarsia_runtime.models import load_family
 from intarsia_runtime.tokenizers import load_tokenizer
 from intarsia_worker.facts import model_facts
@@ -20,11 +21,9 @@ def _facts(settings: Settings, takes_free_memory: bool) -> dict[str, Any]:
 
     family = load_family(settings)
     PromptRenderer(family, load_tokenizer(family))
-    return {
-        **model_facts(family),
-        "max_positions": family.decoder.max_positions,
-        "max_model_len": expected_max_model_len(family, settings, takes_free_memory),
-    }
+    facts = model_facts(family)
+    facts.max_model_len = expected_max_model_len(family, settings, takes_free_memory)
+    return facts_as_json(facts)
 
 
 def _main(report: Path, takes_free_memory: bool, models: Sequence[str]) -> None:

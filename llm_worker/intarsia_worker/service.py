@@ -9,7 +9,6 @@ from dataclasses import asdict
 from typing import NoReturn
 
 from intarsia.errors import ConfigError
-from intarsia.jobs.needs import needs_met
 from intarsia.queue.consumer import JobConsumer
 from intarsia.settings import Settings
 from intarsia.store.embeddings import EmbeddingStore
@@ -18,6 +17,7 @@ from intarsia.telemetry.totals import flush_metrics
 from intarsia.transport.connections import cache_redis, check, queue_redis
 from intarsia.transport.fleet import Announcer, process_id
 from intarsia.transport.vision_pool import VisionPool
+from intarsia.v1.fleet_pb2 import ModelFacts
 from intarsia_runtime.models import load_with_decoder
 from intarsia_runtime.tokenizers import load_tokenizer
 from intarsia_worker.engine.paged import PagedEngine
@@ -62,13 +62,14 @@ async def serve(settings: Settings) -> None:
             embeddings=HeldEmbeddings(max_embedding_bytes(settings)),
             metrics=metrics,
         )
-        info = asdict(engine.limits)
+        limits = asdict(engine.limits)
         log.info(
-            "serving %s: %s", settings.model, ", ".join(f"{name} {value}" for name, value in info.items())
+            "serving %s: %s", settings.model, ", ".join(f"{name} {value}" for name, value in limits.items())
         )
-        info |= {"needs_met": needs_met(), "tower_fingerprint": fingerprint, **model_facts(family)}
+        facts = ModelFacts(**limits, tower_fingerprint=fingerprint)
+        facts.MergeFrom(model_facts(family))
         gc.freeze()  # a full collection over the libraries' objects would be a gap in every stream
-        announcer = Announcer(queue, "worker", settings.model, info, metrics)
+        announcer = Announcer(queue, "worker", settings.model, {}, metrics, facts=facts)
         await _serve_jobs(JobLoop(consumer, services), services, announcer)
         await flush_metrics(metrics, queue)
 

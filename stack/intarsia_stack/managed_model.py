@@ -6,7 +6,6 @@ import math
 import time
 from collections import Counter
 from contextlib import suppress
-from typing import Any
 
 from redis.asyncio import Redis
 
@@ -16,6 +15,7 @@ from intarsia.settings import Settings
 from intarsia.telemetry.metrics import Metrics
 from intarsia.transport.connections import REDIS_ERRORS
 from intarsia.transport.fleet import MEMBERS_KEY, Announcer, members
+from intarsia.v1.fleet_pb2 import ModelFacts
 from intarsia_stack.processes import Nursery
 from intarsia_stack.progress import reporting_builds
 from intarsia_stack.service import Service, drain_services, plan_services, start_order
@@ -33,11 +33,12 @@ class ManagedModel:
     """`facts` are announced to the fleet, with the model's `state` and its failures to load."""
 
     def __init__(
-        self, nursery: Nursery, redis: Redis, settings: Settings, facts: dict[str, Any], number: int
+        self, nursery: Nursery, redis: Redis, settings: Settings, facts: ModelFacts, number: int
     ) -> None:
         self.name, self.settings = settings.model, settings
-        self.facts = {**facts, "starts_encoder": settings.encoders > 0, "state": "unloaded", "failures": 0}
-        self.announcer = Announcer(redis, "supervisor", self.name, self.facts, Metrics(), f"/{number}")
+        self.facts = facts
+        facts.starts_encoder, facts.state = settings.encoders > 0, "unloaded"
+        self.announcer = Announcer(redis, "supervisor", self.name, {}, Metrics(), f"/{number}", facts)
         self.services: list[Service] = []
         self.is_wanted = False
         self.used_at = -math.inf
@@ -70,7 +71,7 @@ class ManagedModel:
             for roles in start_order(self.settings):
                 await self._bring_up([each for each in self.services if each.role in roles], tries)
         self.used_at = time.monotonic()
-        self.facts.pop("last_failure", None)
+        self.facts.last_failure = ""
         await self.set_state("loaded")
 
     async def unload(self) -> None:
@@ -84,28 +85,28 @@ class ManagedModel:
         """Fails the jobs that wait, once no other machine may take them. Returns when it may try again."""
         error = Unavailable(f"cannot load {self.name}: {cause}")
         log.error("%s", error.message)
-        self.facts |= {"gave_up": True, "last_failure": error.message}
+        self.facts.gave_up, self.facts.last_failure = True, error.message.encode(errors="replace").decode()
         await self.set_state("unloaded")  # first, so that of two that fail at once, one sees the other
         retry_at = time.monotonic() + RETRY_SECONDS
         while True:
             with suppress(Unavailable):
                 fleet = [member for member in await members(self._redis) if member.model == self.name]
                 has_worker = any(member.role == "worker" for member in fleet)
-                untried = (m for m in fleet if m.role == "supervisor" and not m.info.get("gave_up"))
+                untried = (m for m in fleet if m.role == "supervisor" and not m.facts.gave_up)
                 if not has_worker and all(member.id == self.announcer.member.id for member in untried):
                     await refuse_unfinished(self._redis, self.name, error)
-                    self.facts["failures"] += 1
+                    self.facts.failures += 1
                     break
                 # Not while jobs wait for a load, or two machines could take turns at failing for ever.
                 if time.monotonic() > retry_at and (has_worker or not self.is_wanted):
                     break
             await asyncio.sleep(FLEET_LOOK_SECONDS)
             await self.look()
-        del self.facts["gave_up"]
+        self.facts.gave_up = False
         await self.set_state("unloaded")
 
     async def set_state(self, state: str) -> None:
-        self.facts["state"] = state
+        self.facts.state = state
         await self.announcer.beat()
 
     async def _bring_up(self, services: list[Service], tries: int) -> None:
@@ -134,8 +135,8 @@ class ManagedModel:
             await asyncio.sleep(JOIN_SECONDS)
         for service in services:
             if service.role == "worker":
-                info = joined[service.member_id].info
-                self.facts |= {name: info[name] for name in ("max_model_len", "fingerprint")}
+                loaded = joined[service.member_id].facts
+                self.facts.max_model_len, self.facts.fingerprint = loaded.max_model_len, loaded.fingerprint
 
     async def _forget(self, ended: list[Service]) -> None:
         """A killed process would otherwise stay in the fleet for some seconds."""

@@ -35,12 +35,12 @@ async def manage_models(
     models: list[ManagedModel] = []
     for name, facts in zip(names, await inspect_models(nursery, settings, names), strict=True):
         own: dict[str, Any] = {"model": name}
-        if not facts["sees_images"]:
+        if facts.text_only:
             own["encoders"] = 0
         if any(model.settings.encoders for model in models):
             own["grpc_port"] = 0
         if settings.max_model_len and len(names) > 1:  # one flag serves them all
-            own["max_model_len"] = min(settings.max_model_len, facts["max_positions"])
+            own["max_model_len"] = min(settings.max_model_len, facts.max_positions)
         models.append(ManagedModel(nursery, redis, settings.model_copy(update=own), facts, len(models) + 1))
         await until.enter_async_context(models[-1].announcer)
     return ModelKeeper(models, settings)
@@ -63,9 +63,9 @@ class ModelKeeper:
         seconds = DEFAULT_UNLOAD_SECONDS if given is None else given
         self._unload_seconds = seconds or float("inf")
         for model in models:
-            model.facts["unload_seconds"] = seconds
+            model.facts.unload_seconds = seconds
         self._one_at_a_time = workers_take_free_memory(settings)
-        self._needs = {model: needed_memory(model.settings, model.facts["parameters"]) for model in models}
+        self._needs = {model: needed_memory(model.settings, model.facts.parameters) for model in models}
         # Measured while no model is loaded: weights are mapped files, which the system counts as available.
         self._memory = 0
         self._resident: set[ManagedModel] = set()
@@ -125,7 +125,7 @@ class ModelKeeper:
         async with self._next_in_line:
             began = time.monotonic()
             while model.is_wanted and not self._fits(model):
-                if any(other.facts["state"] == "loading" for other in self._resident):
+                if any(other.facts.state == "loading" for other in self._resident):
                     began = time.monotonic()  # a turn does not count the time that loading takes
                 if not self._leaving:
                     self._ask_one_to_leave(model, even_if_busy=time.monotonic() - began > TURN_SECONDS)
@@ -151,7 +151,7 @@ class ModelKeeper:
 
     def _ask_one_to_leave(self, newcomer: ManagedModel, even_if_busy: bool) -> None:
         """The one that was used longest ago."""
-        loaded = [model for model in self._resident if model.facts["state"] == "loaded"]
+        loaded = [model for model in self._resident if model.facts.state == "loaded"]
         if willing := [model for model in loaded if even_if_busy or not model.is_wanted]:
             leaver = min(willing, key=lambda model: model.used_at)
             log.info("unloading %s to make room for %s", leaver.name, newcomer.name)

@@ -14,6 +14,7 @@ from intarsia.telemetry.metrics import Metrics
 from intarsia.transport.connections import queue_redis
 from intarsia.transport.fleet import Announcer, members
 from intarsia.transport.offers import Offers
+from intarsia.v1.fleet_pb2 import ModelFacts
 from intarsia_stack import managed_model, on_demand
 from intarsia_stack.managed_model import ManagedModel
 from intarsia_stack.processes import Child, Nursery
@@ -33,7 +34,7 @@ async def client(redis_url):
 
 def too_big(redis, number):
     settings = load_settings(model="big", device="cpu")
-    return ManagedModel(None, redis, settings, {"parameters": 2**60}, number)
+    return ManagedModel(None, redis, settings, ModelFacts(parameters=2**60), number)
 
 
 @asynccontextmanager
@@ -70,16 +71,16 @@ async def test_jobs_fail_only_when_every_supervisor_has_failed(redis, client):
     first, second = too_big(redis, 2), too_big(redis, 1)
     async with first.announcer, second.announcer, keeping(keeper_of(first)):
         job_id = await client.submit("Why?")
-        await until(lambda: "last_failure" in first.facts)
+        await until(lambda: first.facts.last_failure)
         await wait_for_looks(first, 2)
         assert (await read_demand(redis, "big")).is_pending
-        assert not Offers.of(await members(redis)).models["big"].facts["failures"]
+        assert not Offers.of(await members(redis)).models["big"].facts.failures
         async with keeping(keeper_of(second)):
             with pytest.raises(Unavailable, match="does not fit"):
                 await client.wait(job_id, timeout=60)
-            await until(lambda: first.facts["failures"] or second.facts["failures"])
+            await until(lambda: first.facts.failures or second.facts.failures)
         await asyncio.gather(first.announcer.beat(), second.announcer.beat())
-        assert Offers.of(await members(redis)).models["big"].facts["failures"]
+        assert Offers.of(await members(redis)).models["big"].facts.failures
 
 
 async def test_beside_another_machines_worker_it_tries_again_only_after_a_while(

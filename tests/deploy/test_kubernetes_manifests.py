@@ -8,7 +8,7 @@ import yaml
 from cloudcoil.models.keda import v1alpha1 as keda
 
 from intarsia import AsyncClient
-from intarsia.jobs.keys import ready_keys
+from intarsia.jobs.keys import ready_key
 from intarsia.settings import load_settings
 from tests.conftest import ROOT
 from tests.deploy.test_compose_file import image_environment, unknown_settings
@@ -84,9 +84,7 @@ async def test_keda_counts_the_keys_that_jobs_fill(objects, redis_server):
     scaled = objects["ScaledObject", "intarsia-worker"]["spec"]
     assert ("Deployment", scaled["scaleTargetRef"]["name"]) in objects
     live, batch, *others, unfinished = (trigger["metadata"] for trigger in scaled["triggers"])
-    streams = {
-        key for name in ("live", "batch") for key in ready_keys(literals(objects)["INTARSIA_MODEL"], name)
-    }
+    streams = {ready_key(literals(objects)["INTARSIA_MODEL"], name) for name in ("live", "batch")}
     assert {trigger["stream"] for trigger in (live, batch, *others)} == streams
     with redis_server.client() as redis:
         assert (redis.xlen(live["stream"]), redis.xlen(batch["stream"])) == (2, 1)

@@ -39,16 +39,15 @@ def test_the_documented_user_may_run_every_command_in_a_script():
     assert len(used) > 30 and not used - {rule.removeprefix("+").partition("|")[0] for rule in RULES}
 
 
-@pytest.mark.parametrize("lacks", [[], ["-getrange", "-setrange", "-rename"]], ids=["today's", "0.1's"])
-async def test_the_documented_user_stores_and_reads_large_embeddings(lacks):
+async def test_the_documented_user_stores_and_reads_large_embeddings():
     key, rows = embedding_key("large"), np.arange(3000 * 1024, dtype=np.float32).reshape(3000, 1024)
     with nodes() as start:
-        add_user(node := start(), *lacks)
+        add_user(node := start())
         async with connect(url := f"redis://{LOGIN}@{node.address}") as redis:
             store = EmbeddingStore(redis, load_settings(redis_url=url))
             assert await store.put(key, rows)
             np.testing.assert_array_equal((await store.get([key]))[0], rows)
-        assert ("cmdstat_setrange" in node.admin.info("commandstats")) == (not lacks)
+        assert "cmdstat_setrange" in node.admin.info("commandstats")
         assert node.admin.acl_log() == []
 
 

@@ -16,7 +16,6 @@ from grpc_health.v1.health import aio as health_aio
 from grpc_reflection.v1alpha import reflection
 
 from intarsia.errors import ConfigError, Unavailable
-from intarsia.jobs.needs import needs_met
 from intarsia.queue import JobQueue
 from intarsia.settings import Settings
 from intarsia.store.embeddings import EmbeddingStore
@@ -26,6 +25,7 @@ from intarsia.transport import connections, rpc
 from intarsia.transport.fleet import Announcer
 from intarsia.v1 import vision_pb2, vision_pb2_grpc
 from intarsia.v1.common_pb2 import DETAIL_LOW
+from intarsia.v1.fleet_pb2 import ModelFacts
 from intarsia_runtime.models import load_with_tower
 from intarsia_runtime.models.base import TowerFamily
 from intarsia_vision.batching.batcher import Batcher
@@ -95,11 +95,8 @@ class VisionService:
         )
         reflection.enable_server_reflection(names, self._server)
         self.address = _join(_reachable_host(settings), self._listen(credentials))
-        self._info: dict[str, Any] = {
-            "address": self.address,
-            "tower_fingerprint": family.checkpoint.tower_fingerprint,
-            "needs_met": needs_met(),
-        }
+        self._info: dict[str, Any] = {"address": self.address}
+        self._facts = ModelFacts(tower_fingerprint=family.checkpoint.tower_fingerprint)
         self._reported: set[str] = set()
 
     async def run(self, stop: asyncio.Future[Any]) -> None:
@@ -111,7 +108,12 @@ class VisionService:
         broken = self._tower.broken
         try:
             async with Announcer(
-                self._queue_redis, "encoder", self._settings.model, self._info, self.metrics
+                self._queue_redis,
+                "encoder",
+                self._settings.model,
+                self._info,
+                self.metrics,
+                facts=self._facts,
             ):
                 log.info("the vision service listens on %s", self.address)
                 await asyncio.wait([stop, broken], return_when=asyncio.FIRST_COMPLETED)

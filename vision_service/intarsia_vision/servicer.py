@@ -14,7 +14,7 @@ from intarsia.telemetry import tracing
 from intarsia.tensors import tensor_from_array
 from intarsia.transport import rpc
 from intarsia.transport.fleet import machine_id
-from intarsia.transport.vision_pool import EncoderLost, image_needs, other_weights
+from intarsia.transport.vision_pool import EncoderLost, other_weights
 from intarsia.v1 import vision_pb2 as pb
 from intarsia.v1.common_pb2 import DETAIL_AUTO, PRIORITY_BATCH, ImageSource, Tensor
 from intarsia_media.budget import MemoryBudget
@@ -101,7 +101,6 @@ class VisionServicer:
         return File(number, source, data)
 
     def _acknowledge(self, files: Sequence[File], reply: pb.Layout | pb.EmbedReply) -> None:
-        reply.needs_met.extend(image_needs(file.source for file in files))
         reply.ignored_fields.extend(
             sorted({name for file in files for name in self._pipeline.reader.ignored_fields(file)})
         )
@@ -134,7 +133,7 @@ class VisionServicer:
             ):
                 yield resolution
         except EncoderLost as error:
-            # With no trailer, as if the process had died: workers of every release count that as a strike.
+            # With no trailer, as if the process had died: workers count that as a strike.
             await context.abort(grpc.StatusCode.UNAVAILABLE, rpc.error_message(error).message)
         except IntarsiaError as error:
             await rpc.abort(context, error)

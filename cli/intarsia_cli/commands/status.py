@@ -49,7 +49,10 @@ async def _read_report(settings: Settings) -> dict[str, Any]:
             }
             for model in sorted(models)
         ]
-    return {"processes": [asdict(member) for member in fleet], "queues": queues}
+    processes = [member.as_json() for member in fleet]
+    for process in processes:
+        process["info"] |= process.pop("facts")
+    return {"processes": processes, "queues": queues}
 
 
 def _as_text(report: dict[str, Any]) -> str:

@@ -48,7 +48,6 @@ async def submit(
     files = await gateway.files.read_attachments(file_ids, body.reserve)
     submission = await off_loop_if_large(body.size, lambda: build(model, files))
     gateway.catalog.check_images(submission.job)
-    await gateway.catalog.check_needs(model, submission.needs)
     join_trace(submission, request)
     job_id = await gateway.queue.submit(submission, key)
     tracing.annotate({"intarsia.job_id": job_id})

@@ -31,7 +31,7 @@ async def _answer(gateway: Gateway, request: Request, schema: type[AnswerRequest
         is_named = gateway.catalog.offers.named(asked.model) == offer.name
         replies = Replies(asked.model if is_named else offer.name, is_chat=schema is ChatRequest)
         if asked.asks_to_unload:
-            if not offer.facts.get("unload_seconds"):
+            if not offer.facts.unload_seconds:
                 ignored_fields.note(request.scope, ["keep_alive"])
             await dismiss(gateway.redis, offer.name)
             return json_response(replies.empty("unload"))

@@ -46,29 +46,29 @@ async def show_model(gateway: Gateway, request: Request) -> Response:
     info = {
         "general.architecture": family,
         "general.basename": offer.name,
-        "general.parameter_count": offer.facts.get("parameters"),
-        f"{family}.context_length": offer.facts.get("max_model_len"),
+        "general.parameter_count": offer.facts.parameters,
+        f"{family}.context_length": offer.facts.max_model_len,
     }
-    known = {name: value for name, value in info.items() if value is not None}
+    known = {name: value for name, value in info.items() if value}
     blank = dict.fromkeys(("license", "modelfile", "parameters", "template"), "")
     return json_response({**blank, **_about(offer), "model_info": known})
 
 
 def _entry(name: str, offer: Offer) -> Json:
     tagged = name if ":" in name else f"{name}:latest"  # clients add this before they look a name up
-    size = offer.facts.get("weight_bytes", 0)
-    digest = hashlib.sha256(f"{offer.name} {size} {offer.facts.get('modified_at')}".encode()).hexdigest()
+    size = offer.facts.weight_bytes
+    digest = hashlib.sha256(f"{offer.name} {size} {offer.facts.modified_at}".encode()).hexdigest()
     return {"name": tagged, "model": tagged, "size": size, "digest": digest}
 
 
 def _loaded_entry(offer: Offer) -> Json:
-    entry, idle_seconds = _entry(offer.name, offer), offer.facts.get("unload_seconds")
+    entry, idle_seconds = _entry(offer.name, offer), offer.facts.unload_seconds
     return {
         **entry,
         "details": _details(offer),
         "expires_at": datetime.now(UTC) + (timedelta(seconds=idle_seconds) if idle_seconds else NEVER),
-        "size_vram": 0 if offer.facts.get("device", "cpu").lower() == "cpu" else entry["size"],
-        "context_length": offer.facts.get("max_model_len", 0),
+        "size_vram": 0 if offer.facts.device.lower() in ("", "cpu") else entry["size"],
+        "context_length": offer.facts.max_model_len,
     }
 
 
@@ -76,18 +76,18 @@ def _about(offer: Offer) -> Json:
     abilities = {
         "completion": True,
         "vision": offer.sees_images,
-        "tools": offer.facts.get("calls_tools"),
-        "thinking": offer.facts.get("thinks"),
+        "tools": offer.facts.calls_tools,
+        "thinking": offer.facts.thinks,
     }
     return {
-        "modified_at": datetime.fromtimestamp(offer.facts.get("modified_at", 0), UTC),
+        "modified_at": datetime.fromtimestamp(offer.facts.modified_at, UTC),
         "details": _details(offer),
         "capabilities": [name for name, has in abilities.items() if has],
     }
 
 
 def _details(offer: Offer) -> Json:
-    count = offer.facts.get("parameters", 0)
+    count = offer.facts.parameters
     size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.2f}M"
     return {
         "parent_model": "",
@@ -95,9 +95,9 @@ def _details(offer: Offer) -> Json:
         "family": _family(offer),
         "families": [_family(offer)],
         "parameter_size": size if count else "",
-        "quantization_level": offer.facts.get("precision", "").upper(),
+        "quantization_level": offer.facts.precision.upper(),
     }
 
 
 def _family(offer: Offer) -> str:
-    return str(offer.facts.get("family", "unknown"))
+    return offer.facts.family or "unknown"

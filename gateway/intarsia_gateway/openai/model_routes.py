@@ -28,5 +28,5 @@ def _model_json(name: str, offer: Offer) -> dict[str, Any]:
         "created": 0,
         "owned_by": "intarsia",
         "root": offer.name,
-        "max_model_len": offer.facts.get("max_model_len"),
+        "max_model_len": offer.facts.max_model_len or None,
     }

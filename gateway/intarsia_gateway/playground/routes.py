@@ -57,7 +57,7 @@ async def describe_stack(gateway: Gateway, request: Request) -> Response:
     offers, settings = gateway.catalog.offers, gateway.settings
     models = [
         {"id": name, "sees_images": offer.sees_images, "is_loaded": offer.is_loaded}
-        | {fact: offer.facts.get(fact) for fact in ("family", "thinks", "page_prompt")}
+        | {"family": offer.facts.family, "thinks": offer.facts.thinks, "page_prompt": offer.facts.page_prompt}
         for name, offer in offers.models.items()
     ]
     limits = settings.model_dump(include={"max_image_mb", "max_video_mb", "max_request_mb", "max_body_mb"})

@@ -9,7 +9,7 @@ from functools import partial
 from intarsia.errors import IntarsiaError, Unavailable
 from intarsia.store.embeddings import EmbeddingStore
 from intarsia.tensors import FloatArray, array_from_tensor
-from intarsia.transport.vision_pool import VisionPool, check_needs, image_needs
+from intarsia.transport.vision_pool import VisionPool
 from intarsia.v1.vision_pb2 import Layout, Piece, PieceReady, ResolveRequest
 from intarsia_worker.jobs.held_embeddings import HeldEmbeddings
 
@@ -64,14 +64,12 @@ class ImageFeed:
 
     async def _call(self) -> AsyncGenerator[Layout | ReadyPiece]:
         had_tensors = self._request.include_tensors
-        needs = image_needs(self._request.images)
-        async with self._vision.stub(needs) as stub:
+        async with self._vision.stub() as stub:
             call = stub.Resolve(self._request, metadata=self._vision.metadata)
             try:
                 pieces: list[Piece] = []
                 async for reply in call:
                     if reply.HasField("layout"):
-                        check_needs(needs, reply.layout.needs_met)
                         pieces = [piece for image in reply.layout.images for piece in image.pieces]
                         if self._adopt(reply.layout, pieces):
                             yield reply.layout

@@ -123,10 +123,8 @@ class Batch:
 
     def _feeder(self, queue: Queue, offer: Offer, num_workers: int) -> tuple[Feeder, int]:
         # Only now is the fingerprint known of a model that had to be downloaded.
-        note_weights(self._journal, offer.facts.get("fingerprint", ""), self._options, self._settings)
+        note_weights(self._journal, offer.facts.fingerprint, self._options, self._settings)
         if isinstance(questions := self._questions, FieldQuestions):
-            if offer.is_loaded and "Sampling.forced_text" not in offer.facts.get("needs_met", ()):
-                raise ConfigError(f"the workers of {offer.name} are too old for --per-field; upgrade them")
             num_rows = max(2, min(ROWS_PER_WORKER, FIELD_JOBS_PER_WORKER // questions.jobs_per_row))
             window = self._options.window or num_rows * num_workers
             return FieldFeeder(queue, self._journal, questions, self.tally), window

@@ -68,7 +68,6 @@ class PageFeeder(Feeder):
         builder = JobBuilder(self._settings, self._settings.model)
         image = builder.image(encoded(page.image, "PNG", compress_level=1))
         message = Message(role="user", parts=[Part(image=image), Part(text=self._prompt)])
-        # The last field is a need, which keeps the job from workers of version 0.1: they drop the tags.
         sampling = Sampling(max_tokens=self._max_tokens, prediction=page.text, skip_special_tokens=True)
         return builder.chat([message], sampling, PRIORITY_BATCH)
 

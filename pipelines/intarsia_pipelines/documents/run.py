@@ -132,21 +132,17 @@ class Conversion:
     def _feeder(self, queue: Queue, offer: Offer, num_workers: int) -> tuple[Feeder, int]:
         if not offer.sees_images:
             raise ConfigError(f"{offer.name} reads no images, so it cannot convert pages")
-        if "page_prompt" not in offer.facts:
-            raise ConfigError(f"the workers of {offer.name} are too old to convert pages; upgrade them")
         feeder = PageFeeder(
             queue,
             self._journal,
             self.tally,
             settings=self._settings,
-            prompt=self._options.prompt or offer.facts["page_prompt"],
+            prompt=self._options.prompt or offer.facts.page_prompt,
             max_tokens=self._options.max_tokens,
             draw=lambda row: self._pages.draw(self._by_name[row.image].unchanged_path(), row.page),
             on_read=self._on_read,
         )
-        per_worker = (
-            PAGES_PER_CPU_WORKER if offer.facts.get("device", "cpu") == "cpu" else PAGES_PER_ACCELERATOR
-        )
+        per_worker = PAGES_PER_CPU_WORKER if offer.facts.device in ("", "cpu") else PAGES_PER_ACCELERATOR
         return feeder, self._options.window or per_worker * num_workers
 
     def _on_read(self, entry: Entry) -> None:

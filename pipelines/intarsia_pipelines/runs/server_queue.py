@@ -4,7 +4,6 @@ import asyncio
 import json
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing, suppress
-from dataclasses import fields
 from typing import Any
 
 import pybase64
@@ -13,7 +12,7 @@ from google.protobuf.json_format import MessageToDict
 from intarsia.client.gateways import Gateways
 from intarsia.errors import ConfigError, IntarsiaError, NotFound, Unavailable
 from intarsia.jobs.builder import Submission
-from intarsia.transport.offers import Offer, Offers
+from intarsia.transport.offers import Offers
 from intarsia.v1.jobs_pb2 import Event
 
 # Each stream holds a socket, and a process may be allowed as few as 256. Other jobs' logs wait on the server.
@@ -36,13 +35,10 @@ class ServerQueue(Gateways):
 
     async def offers(self) -> Offers:
         try:
-            reply = await self._call("GET", "queue")
-            known = [field.name for field in fields(Offer)]
-            offers = [Offer(**{name: offer[name] for name in known}) for offer in reply["models"]]
-            return Offers({offer.name: offer for offer in offers}, reply["aliases"], reply["default_model"])
+            return Offers.from_json(await self._call("GET", "queue"))
         except Unavailable:
             raise
-        except (IntarsiaError, KeyError, TypeError, ValueError) as error:
+        except (IntarsiaError, AttributeError, KeyError, TypeError, ValueError) as error:
             raise self._refusal(error) from None
 
     async def submit_group(
@@ -82,7 +78,7 @@ class ServerQueue(Gateways):
             problem = "does not accept this API key" if self._headers else "needs an API key"
             return ConfigError(f"{self._address} {problem}; set INTARSIA_API_KEY or --api-key")
         cause = f" ({error.message})" if isinstance(error, IntarsiaError) else ""
-        return ConfigError(f"{self._address} is not an Intarsia server, or is older than this command{cause}")
+        return ConfigError(f"{self._address} is not an Intarsia server of this release{cause}")
 
 
 def _body(

@@ -17,7 +17,7 @@ def fingerprint_of(settings: Settings) -> str:
     """Of the model that would answer now. Empty if there is none; asking it then says why."""
     if names_fleet(settings):
         offer = asyncio.run(fleet_offers(settings)).models.get(settings.model)
-        return str(offer.facts.get("fingerprint", "")) if offer else ""
+        return offer.facts.fingerprint if offer else ""
     from intarsia_runtime.models import load_family, model_fingerprint
 
     try:

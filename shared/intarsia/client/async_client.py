@@ -122,7 +122,7 @@ class AsyncClient:
         """The pieces of each image, page of a PDF or frame of a video. They stay in the embedding store."""
         # Imported here, so that programs which only generate load neither gRPC nor NumPy.
         from intarsia.tensors import array_from_tensor
-        from intarsia.transport.vision_pool import VisionPool, check_needs, image_needs
+        from intarsia.transport.vision_pool import VisionPool
         from intarsia.v1.vision_pb2 import EmbedRequest
 
         settings = self._settings
@@ -144,11 +144,9 @@ class AsyncClient:
         offer = None if is_direct else Offers.of(await members(self._redis)).models.get(model)
         if offer and not offer.sees_images:
             raise sees_no_images(model)
-        loaded = encoder_loaded(self._redis, offer) if offer and offer.starts_encoder else nullcontext()
-        needs = image_needs(each.source for each in request.inputs)
-        async with loaded, aclosing(pool), pool.stub(needs) as stub:
+        loaded = encoder_loaded(self._redis, offer) if offer and offer.facts.starts_encoder else nullcontext()
+        async with loaded, aclosing(pool), pool.stub() as stub:
             reply = await stub.Embed(request, metadata=pool.metadata)
-            check_needs(needs, reply.needs_met)
         return [
             [
                 Embedding(

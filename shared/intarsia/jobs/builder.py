@@ -12,7 +12,6 @@ from intarsia.jobs import videos
 from intarsia.jobs.data_url import file_limit, parse_data_url
 from intarsia.jobs.formats import FORMAT_VERSION
 from intarsia.jobs.keys import new_job_id
-from intarsia.jobs.needs import needs_of
 from intarsia.jobs.request_validation import MAX_MESSAGES
 from intarsia.jobs.template_options import validate_template_options
 from intarsia.jobs.tools import validate_tools
@@ -43,7 +42,6 @@ _SCHEME = re.compile(r"\s*([a-z][a-z0-9+.-]+):", re.IGNORECASE)
 class Submission:
     job: Job
     uploads: dict[str, bytes]  # by handle
-    needs: Sequence[str] = ()
 
     def fingerprint(self) -> str:
         """Equal for two submissions of the same request. Handles stand for their files."""
@@ -51,7 +49,7 @@ class Submission:
         request.CopyFrom(self.job)
         request.ClearField("id")
         request.ClearField("trace_context")
-        if request.sampling.from_checkpoint:  # version 0.1 lacks it, and a retry may span an upgrade
+        if request.sampling.from_checkpoint:  # stored fingerprints leave it out
             request.sampling.ClearField("from_checkpoint")
         return hashlib.sha256(request.SerializeToString(deterministic=True)).hexdigest()
 
@@ -119,7 +117,7 @@ class JobBuilder:
     def _submission(self, job: Job) -> Submission:
         job.format_version, job.id, job.model = FORMAT_VERSION, new_job_id(self._model), self._model
         validate_job(job)
-        return Submission(job, self.uploads, needs_of(job))
+        return Submission(job, self.uploads)
 
     def _url_of(self, image: str | bytes | Path, max_bytes: int, flag: str) -> str:
         if isinstance(image, Path):

@@ -23,4 +23,9 @@ def parse_stored(kind: type[Stored], data: bytes) -> Stored:
             f"the stored {name} has format version {message.format_version}, "
             f"and this release reads version {FORMAT_VERSION}"
         )
+    if kind is Job:  # to skip a field would be to answer another question
+        size = message.ByteSize()
+        message.DiscardUnknownFields()
+        if message.ByteSize() != size:
+            raise UnknownFormat("the stored job has a field that this release does not know")
     return message

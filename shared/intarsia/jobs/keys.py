@@ -22,9 +22,9 @@ def model_shard(model: str) -> str:
     return _shard(_tag(model))
 
 
-def ready_keys(model: str, priority: str) -> list[str]:
-    """The streams of unclaimed jobs: those that any worker can serve, and those with needs."""
-    return [f"{model_shard(model)}ready:{priority}{lane}" for lane in ("", ":needs")]
+def ready_key(model: str, priority: str) -> str:
+    """The stream of unclaimed jobs."""
+    return f"{model_shard(model)}ready:{priority}"
 
 
 def job_shard(job_id: str) -> str:

@@ -8,8 +8,7 @@ from typing import Any
 from redis.asyncio import Redis
 
 from intarsia.jobs.formats import FORMAT_VERSION
-from intarsia.jobs.keys import model_shard, ready_keys
-from intarsia.jobs.needs import needs_met
+from intarsia.jobs.keys import model_shard, ready_key
 from intarsia.queue.lua import script
 from intarsia.settings import Settings
 from intarsia.v1.jobs_pb2 import Event
@@ -57,8 +56,6 @@ class JobConsumer:
         self._settings = settings
         self._worker_id = worker_id
         self._shard = model_shard(settings.model)
-        self._needs_met = " ".join(needs_met())
-        self._seen_entries: dict[str, bytes] = {}  # the latest of each stream
         self._claim, self._write, self._release, self._acquit = (
             script(redis, name) for name in ("claim", "write", "release", "acquit")
         )
@@ -72,22 +69,18 @@ class JobConsumer:
         """
         token, settings = secrets.token_hex(16), self._settings
         arguments: list[Any] = [token, self._worker_id, settings.lease_seconds, settings.max_tries]
-        arguments += [int(lapsed), int(suspect), self._needs_met, *priorities]
+        arguments += [int(lapsed), int(suspect), *priorities]
         wait, *jobs = await self._claim([self._shard], arguments)
         leases = [
             Lease(name.decode(errors="replace"), token, job, float(age), strikes, bool(is_suspect), events)
-            for name, job, age, strikes, _, _, is_suspect, events in jobs
+            for name, job, age, strikes, is_suspect, events in jobs
         ]
         return leases, float(wait)
 
     async def wait_for_jobs(self, priorities: Sequence[str], seconds: float) -> bool:
-        """True once a job of these priorities is new, or False after `seconds`. Claim between two calls."""
-        keys = (key for name in priorities for key in ready_keys(self._settings.model, name))
-        # An entry that outlasts a claim has needs that this worker lacks, and must not wake it again.
-        streams: Any = {key: self._seen_entries.get(key, b"0") for key in keys}
-        found: Any = await self._redis.xread(streams, count=64, block=max(1, round(seconds * 1000)))
-        self._seen_entries |= {key.decode(): entries[-1][0] for key, entries in found}
-        return bool(found)
+        """True once a job of these priorities waits, or False after `seconds`."""
+        streams: Any = {ready_key(self._settings.model, name): 0 for name in priorities}
+        return bool(await self._redis.xread(streams, count=1, block=max(1, round(seconds * 1000))))
 
     async def write(self, leases: Sequence[Lease]) -> None:
         """Renew the leases and store their new events, in one round trip."""

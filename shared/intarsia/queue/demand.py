@@ -64,8 +64,8 @@ async def encoder_loaded(redis: Redis, offer: Offer) -> AsyncIterator[None]:
     try:
         now: Offer | None = offer
         while now and not now.has_encoder:
-            if now.facts.get("failures") != offer.facts.get("failures"):
-                raise Unavailable(now.facts.get("last_failure") or f"nobody is loading {offer.name}")
+            if now.facts.failures != offer.facts.failures:
+                raise Unavailable(now.facts.last_failure or f"nobody is loading {offer.name}")
             await asyncio.sleep(ASK_SECONDS)
             now = Offers.of(await members(redis)).models.get(offer.name)
         yield

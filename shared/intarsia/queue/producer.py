@@ -12,7 +12,7 @@ from redis.exceptions import NoScriptError, OutOfMemoryError
 from intarsia.errors import Conflict, InvalidRequest, QueueFull, Unavailable
 from intarsia.jobs.builder import Submission
 from intarsia.jobs.formats import parse_stored
-from intarsia.jobs.keys import PRIORITY_NAMES, job_key, job_shard, model_shard, no_such_job, ready_keys
+from intarsia.jobs.keys import PRIORITY_NAMES, job_key, job_shard, model_shard, no_such_job, ready_key
 from intarsia.queue.lua import script
 from intarsia.queue.notifier import Notifier
 from intarsia.settings import Settings
@@ -154,10 +154,7 @@ class JobQueue:
     async def depth(self, model: str) -> dict[str, int]:
         """Jobs that no worker has claimed yet, for "live" and for "batch"."""
         with reaching(self._redis):
-            return {
-                name: sum([await self._redis.xlen(key) for key in ready_keys(model, name)])
-                for name in PRIORITY_NAMES.values()
-            }
+            return {name: await self._redis.xlen(ready_key(model, name)) for name in PRIORITY_NAMES.values()}
 
     async def given_up(self, model: str, limit: int = 20) -> list[GivenUp]:
         """The latest jobs that kept crashing workers, and queue entries that named no job."""
@@ -183,7 +180,7 @@ class JobQueue:
             job_shard(job.id),
             job.id,
             payload,
-            " ".join([PRIORITY_NAMES[job.priority], *submission.needs]),
+            PRIORITY_NAMES[job.priority],
             group,
             settings.batch_deadline_seconds if is_batch else settings.job_deadline_seconds,
             max(1, round(settings.result_ttl_seconds * 1000)),

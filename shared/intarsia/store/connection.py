@@ -17,19 +17,12 @@ log = logging.getLogger(__name__)
 _TIMEOUT_SECONDS = 5
 _REST_SECONDS = 10  # Redis is left alone this long after a time-out, or every call would wait for its own
 
-_MAY_USE_RANGES = """
-local key, may = KEYS[1], redis.acl_check_cmd
-if not may('GETRANGE', key, '0', '0') then return 0 end
-return (may('SETRANGE', key, '0', '') and may('RENAME', key, key)) and 1 or 0
-"""
-
 
 class CacheConnection:
     def __init__(self, redis: Redis) -> None:
         self.redis: Any = redis
         self.clustered = isinstance(self.redis, RedisCluster)
         self._rest_until = self._quiet_until = 0.0
-        self._may_use_ranges: int | None = None
         # Commands wait for a connection here, off the clock: a long line is no sign that Redis hangs.
         connections = MAX_NODE_CONNECTIONS if self.clustered else redis.connection_pool.max_connections
         self._turns = asyncio.Semaphore(connections)
@@ -37,12 +30,6 @@ class CacheConnection:
     async def script(self, source: str, keys: Sequence[str], *arguments: object) -> Any:
         # EVAL, as the scripts are short and EVALSHA costs two more round trips after a restart.
         return await self.attempt(lambda: self.redis.eval(source, len(keys), *keys, *arguments))
-
-    async def may_use_ranges(self, key: str) -> bool:
-        """False for a Redis user with only the permissions of version 0.1, whose values must move whole."""
-        if self._may_use_ranges is None:
-            self._may_use_ranges = await self.script(_MAY_USE_RANGES, [key])
-        return bool(self._may_use_ranges)
 
     async def attempt(self, command: Callable[[], Awaitable[Any]]) -> Any:
         async with self._turns:

@@ -79,7 +79,7 @@ class Eviction:
     async def put(self, key: str, value: bytes) -> bool:
         """Whether the value was kept."""
         cache, keys, sizes = self._cache, [key, *self._ledger], (len(value), self._budget)
-        if len(value) <= RANGE_BYTES or not await cache.may_use_ranges(key):
+        if len(value) <= RANGE_BYTES:
             if not self._ledger:
                 return bool(await cache.attempt(lambda: cache.redis.set(key, value, ex=self._ttl)))
             return bool(await cache.script(_PUT_WITHIN_BUDGET, keys, *sizes, self._ttl, value))

@@ -35,9 +35,6 @@ async def write_draft(cache: CacheConnection, key: str, value: bytes) -> str | N
 
 async def read(cache: CacheConnection, key: str) -> bytes | None:
     """A value that is replaced or evicted meanwhile comes back torn, which its checksum shows."""
-    if not await cache.may_use_ranges(key):
-        whole: bytes | None = await cache.attempt(partial(cache.redis.get, key))
-        return whole
     parts: list[bytes] = []
     while not parts or len(parts[-1]) == RANGE_BYTES:
         start = len(parts) * RANGE_BYTES

@@ -6,10 +6,9 @@ import json
 import logging
 import os
 import socket
-from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
-from functools import cache
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -18,9 +17,11 @@ from redis.asyncio import Redis
 from intarsia.telemetry.metrics import Metrics
 from intarsia.telemetry.totals import flush_metrics
 from intarsia.transport.connections import KEY_PREFIX, REDIS_ERRORS, reaching
+from intarsia.v1.fleet_pb2 import ModelFacts
 
 log = logging.getLogger(__name__)
 
+RELEASE = "0.3.0"  # as in pyproject.toml
 MEMBERS_KEY = f"{KEY_PREFIX}{{fleet}}:members"
 # Models that were served lately. While one has no worker, its requests must not fall to another model.
 KNOWN_MODELS_KEY = f"{KEY_PREFIX}{{fleet}}:known-models"
@@ -54,8 +55,17 @@ class Member:
     id: str  # "<role>@<host>:<pid>"
     role: Role
     model: str
-    info: dict[str, Any] = field(default_factory=dict)
+    info: dict[str, Any] = field(default_factory=dict)  # of the process, such as its address
     gauges: dict[str, float] = field(default_factory=dict)
+    facts: ModelFacts = field(default_factory=ModelFacts)  # of its model
+
+    def as_json(self) -> dict[str, Any]:
+        return vars(self) | {"facts": facts_as_json(self.facts)}
+
+
+def facts_as_json(facts: ModelFacts) -> dict[str, Any]:
+    """`ModelFacts(**result)` reads it back. Protobuf's own JSON would write large numbers as text."""
+    return {field.name: value for field, value in facts.ListFields()}
 
 
 def process_id(role: Role) -> str:
@@ -70,28 +80,48 @@ def machine_id() -> str:
     return hashlib.sha256(name).hexdigest()[:16]
 
 
-def same_tower(info: Mapping[str, Any], fingerprint: str) -> bool:
-    """Whether a member may have this tower. Where a fingerprint is unknown, the model's name must do."""
-    return not fingerprint or info.get("tower_fingerprint", fingerprint) == fingerprint
+def same_tower(one: str, other: str) -> bool:
+    """Whether two towers' fingerprints agree. Where one is unknown, the model's name must do."""
+    return not (one and other) or one == other
 
 
 async def members(redis: Redis) -> list[Member]:
+    """Those of this release. Any other is left unread, and named in the log."""
     with reaching(redis):
         records = map(json.loads, await redis.register_script(_LIST)([MEMBERS_KEY], [SILENCE_SECONDS]))
-    found = (Member(r["id"], r["role"], r["model"], r["info"], r["gauges"]) for r in records)
+    found = []
+    for record in records:
+        if (release := record.pop("release", "0.2 or earlier")) == RELEASE:
+            found.append(Member(**record | {"facts": ModelFacts(**record["facts"])}))
+        else:
+            _warn_once_of(record["id"], release)
     return sorted(found, key=lambda member: member.id)
+
+
+@lru_cache(4096)
+def _warn_once_of(member_id: str, release: str) -> None:
+    log.warning("%s is of release %s, and this is %s; a fleet must run one", member_id, release, RELEASE)
 
 
 class Announcer:
     """Keeps this process in the fleet, and its metrics flushed, for the length of an `async with`.
 
-    `info` is read at each heartbeat, so its owner may change it. `suffix` tells one process's members apart.
+    Each heartbeat reads `info` and `facts`, which may change. `suffix` tells a process's members apart.
     """
 
     def __init__(
-        self, redis: Redis, role: Role, model: str, info: dict[str, Any], metrics: Metrics, suffix: str = ""
+        self,
+        redis: Redis,
+        role: Role,
+        model: str,
+        info: dict[str, Any],
+        metrics: Metrics,
+        suffix: str = "",
+        facts: ModelFacts | None = None,
     ) -> None:
-        self.member = Member(process_id(role) + suffix, role, model, info, metrics.gauges)
+        self.member = Member(
+            process_id(role) + suffix, role, model, info, metrics.gauges, facts or ModelFacts()
+        )
         self._redis = redis
         self._metrics = metrics
         self._announce = redis.register_script(_ANNOUNCE)
@@ -109,8 +139,9 @@ class Announcer:
         await flush_metrics(self._metrics, self._redis)
 
     async def beat(self) -> None:
+        record = json.dumps(self.member.as_json() | {"release": RELEASE})
         try:
-            await self._announce([MEMBERS_KEY], [self.member.id, json.dumps(asdict(self.member))])
+            await self._announce([MEMBERS_KEY], [self.member.id, record])
         except REDIS_ERRORS as error:
             log.debug("missed a heartbeat: %s", error)
         await flush_metrics(self._metrics, self._redis)

@@ -4,36 +4,29 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from intarsia.transport.fleet import Member, same_tower
+from intarsia.errors import ConfigError
+from intarsia.transport.fleet import RELEASE, Member, facts_as_json, same_tower
+from intarsia.v1.fleet_pb2 import TASK_GENERATE, ModelFacts
 
 
 @dataclass(frozen=True)
 class Offer:
-    """A model that takes jobs.
-
-    `facts` are those of `intarsia_worker.facts`, with `max_model_len`. A loaded model also has its worker's
-    `backend`, `device` and `precision`. Workers of earlier releases announce fewer.
-    """
+    """A model that some process answers for, or would load."""
 
     name: str
-    facts: Mapping[str, Any]
-    is_loaded: bool  # it has a worker
+    facts: ModelFacts
+    is_loaded: bool  # a process answers for it now
     has_encoder: bool
     num_workers: int = 0
 
     @property
-    def starts_encoder(self) -> bool:
-        """Whether a supervisor starts a vision service for it on demand."""
-        return bool(self.facts.get("starts_encoder"))
-
-    @property
     def sees_images(self) -> bool:
-        return bool(self.facts.get("sees_images", True))
+        return not self.facts.text_only
 
     @property
     def lacks_encoder(self) -> bool:
         """Whether an image would wait for a vision service that nobody is going to start."""
-        return self.sees_images and not (self.has_encoder or self.starts_encoder)
+        return self.sees_images and not (self.has_encoder or self.facts.starts_encoder)
 
 
 @dataclass(frozen=True)
@@ -47,18 +40,28 @@ class Offers:
         """With the aliases and the default that the fleet's gateways announce."""
         models, default_model = {}, None
         aliases: dict[str, str] = {}
-        for name in sorted({member.model for member in fleet if member.role in ("worker", "supervisor")}):
-            infos = {member.role: member.info for member in fleet if member.model == name}
-            facts = {**infos.get("supervisor", {}), **infos.get("worker", {})}
-            if failed := [m.info for m in fleet if m.model == name and m.info.get("failures")]:
-                facts["failures"] = sum(info["failures"] for info in failed)  # whichever supervisor gave up
-                facts.setdefault("last_failure", failed[-1].get("last_failure"))
-            num_workers = sum(member.role == "worker" and member.model == name for member in fleet)
-            models[name] = Offer(name, facts, "worker" in infos, _has_encoder(fleet, name), num_workers)
+        for name in sorted({m.model for m in fleet if m.role == "supervisor" or _answers(m)}):
+            models[name] = _offer(name, [member for member in fleet if member.model == name])
         for member in fleet:
             aliases |= member.info.get("aliases", {})
             default_model = default_model or member.info.get("default_model")
         return cls(models, aliases, default_model)
+
+    def as_json(self) -> dict[str, Any]:
+        offers = [vars(offer) | {"facts": facts_as_json(offer.facts)} for offer in self.models.values()]
+        return {
+            "release": RELEASE,
+            "offers": offers,
+            "aliases": self.aliases,
+            "default_model": self.default_model,
+        }
+
+    @classmethod
+    def from_json(cls, sent: Mapping[str, Any]) -> Self:
+        if (release := sent.get("release", "0.2 or earlier")) != RELEASE:
+            raise ConfigError(f"the server is of release {release}, and this is {RELEASE}")
+        offers = [Offer(**offer | {"facts": ModelFacts(**offer["facts"])}) for offer in sent["offers"]]
+        return cls({offer.name: offer for offer in offers}, sent["aliases"], sent["default_model"])
 
     def named(self, name: str) -> str | None:
         """The model that `name` spells, or is an alias of. An alias may be of a model that is not offered."""
@@ -75,11 +78,21 @@ class Offers:
         return next(iter(self.models)) if len(self.models) == 1 else None
 
 
-def _has_encoder(fleet: Collection[Member], model: str) -> bool:
-    """One with other weights than every worker's is of no use."""
-    own = [member for member in fleet if member.model == model]
-    wanted = [member.info.get("tower_fingerprint", "") for member in own if member.role == "worker"] or [""]
-    return any(same_tower(member.info, each) for member in own if member.role == "encoder" for each in wanted)
+def _answers(member: Member) -> bool:
+    return member.role == ("worker" if member.facts.task == TASK_GENERATE else "encoder")
+
+
+def _offer(name: str, own: Collection[Member]) -> Offer:
+    supervisors, answering = [m for m in own if m.role == "supervisor"], [m for m in own if _answers(m)]
+    facts = ModelFacts()
+    for member in supervisors + answering:  # what is loaded overrides what was estimated
+        facts.MergeFrom(member.facts)
+    facts.failures = sum(member.facts.failures for member in supervisors)  # whichever gave up
+    # An encoder with other weights than every worker's is of no use.
+    wanted = [member.facts.tower_fingerprint for member in answering] or [""]
+    towers = [member.facts.tower_fingerprint for member in own if member.role == "encoder"]
+    has_encoder = any(same_tower(tower, each) for tower in towers for each in wanted)
+    return Offer(name, facts, bool(answering), has_encoder, sum(member.role == "worker" for member in own))
 
 
 def spelt_by(name: str, models: Iterable[str]) -> str | None:

@@ -5,21 +5,19 @@ import logging
 import math
 import random
 import time
-from collections.abc import AsyncIterator, Collection, Iterable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import grpc
 from redis.asyncio import Redis
 
 from intarsia.errors import IntarsiaError, QueueFull, Unavailable
-from intarsia.jobs.needs import needs_of
 from intarsia.settings import Settings
 from intarsia.telemetry import tracing
 from intarsia.transport.fleet import members, same_tower
 from intarsia.transport.rpc import ERROR_TRAILER, call_metadata, error_from_rpc, open_channel
-from intarsia.v1.common_pb2 import ImageSource
 from intarsia.v1.vision_pb2_grpc import VisionStub
 
 if TYPE_CHECKING:
@@ -33,16 +31,6 @@ AVOID_SECONDS = 5.0  # a service that failed is the last choice for this long
 
 class EncoderLost(Unavailable):
     """The service died or froze during the call, so the call may be the cause."""
-
-
-def image_needs(sources: Iterable[ImageSource]) -> list[str]:
-    """The fields that a service must understand to read these as they are meant."""
-    return sorted({need for source in sources for need in needs_of(source)})
-
-
-def check_needs(needs: Collection[str], needs_met: Collection[str]) -> None:
-    if unmet := set(needs) - set(needs_met):
-        raise Unavailable(f"the vision service is too old to understand {', '.join(sorted(unmet))}")
 
 
 def other_weights(model: str) -> Unavailable:
@@ -60,7 +48,7 @@ class _Service:
 class VisionPool:
     """Uses `--vision-target`, or else the services that announce themselves in `redis`.
 
-    It passes over any whose tower has another `fingerprint`. Version 0.1 announces none, and is trusted.
+    It passes over any whose tower has another `fingerprint`.
     """
 
     def __init__(self, redis: Redis | None, settings: Settings, model: str, fingerprint: str = "") -> None:
@@ -69,9 +57,7 @@ class VisionPool:
         self._redis = None if settings.vision_target else redis
         self._settings = settings
         self._model = model
-        self._targets: dict[str, dict[str, Any]] = {
-            target: {} for target in settings.vision_target
-        }  # and info
+        self._targets = dict.fromkeys(settings.vision_target, "")  # with their towers' fingerprints
         self._warned: set[str] = set()
         self._services: dict[str, _Service] = {}
         self._refreshed_at = -math.inf
@@ -83,12 +69,9 @@ class VisionPool:
         return (*call_metadata(self._settings), *tracing.headers().items())
 
     @asynccontextmanager
-    async def stub(self, needs: Collection[str] = ()) -> AsyncIterator["VisionAsyncStub"]:
-        """The least busy service. A failed call raises a typed error: Unavailable if another try may work.
-
-        A `--vision-target` announces nothing, so callers with `needs` also pass its reply to `check_needs`.
-        """
-        service, is_connected = await self._connect(needs)
+    async def stub(self) -> AsyncIterator["VisionAsyncStub"]:
+        """The least busy service. A failed call raises a typed error: Unavailable if another try may work."""
+        service, is_connected = await self._connect()
         self.is_down = not is_connected
         service.calls += 1
         try:
@@ -102,10 +85,6 @@ class VisionPool:
             if error.message == other_weights(self._model).message:
                 self._warn_once(error)
             raise error from None
-        except Unavailable as error:  # from `check_needs`
-            service.failed_at = time.monotonic()
-            self._warn_once(error)
-            raise
         finally:
             service.calls -= 1
 
@@ -113,11 +92,11 @@ class VisionPool:
         for service in self._services.values():
             await service.channel.close()
 
-    async def _connect(self, needs: Collection[str]) -> tuple[_Service, bool]:
+    async def _connect(self) -> tuple[_Service, bool]:
         """A service, and whether it connected. A dead one stays announced for a while, so each gets a try."""
         tries = 0
         while True:
-            service = await self._choose(needs)
+            service = await self._choose()
             service.calls += 1  # so that no refresh closes its channel
             try:
                 is_connected = await _connects(service.channel)
@@ -128,10 +107,10 @@ class VisionPool:
                 return service, is_connected
             service.failed_at = time.monotonic()
 
-    async def _choose(self, needs: Collection[str]) -> _Service:
+    async def _choose(self) -> _Service:
         async with self._refreshing:
             await self._refresh()
-        targets = self._suitable(needs)
+        targets = self._suitable()
         for target in targets:
             if target not in self._services:
                 channel = open_channel(target, self._settings)
@@ -142,26 +121,17 @@ class VisionPool:
             key=lambda service: (max(service.failed_at, long_ago), service.calls, random.random()),
         )
 
-    def _suitable(self, needs: Collection[str]) -> list[str]:
+    def _suitable(self) -> list[str]:
         if not self._targets:
             self.is_down = True
             raise Unavailable(f"no vision service is running for {self._model}")
-        ours = {target: info for target, info in self._targets.items() if same_tower(info, self.fingerprint)}
+        ours = [target for target, tower in self._targets.items() if same_tower(tower, self.fingerprint)]
         if len(ours) < len(self._targets):
             self._warn_once(other_weights(self._model))
         if not ours:
             self.is_down = True
             raise other_weights(self._model)
-        able = [
-            target for target, info in ours.items() if not info or {*needs} <= {*info.get("needs_met", ())}
-        ]
-        if not able:
-            error = Unavailable(
-                f"no vision service for {self._model} is new enough to understand {', '.join(needs)}"
-            )
-            self._warn_once(error)
-            raise error
-        return able
+        return ours
 
     def _warn_once(self, error: IntarsiaError) -> None:
         """Jobs wait for a suitable service, so only the log tells why."""
@@ -174,7 +144,7 @@ class VisionPool:
         if self._redis is None or is_fresh:
             return
         self._targets = {
-            member.info["address"]: member.info
+            member.info["address"]: member.facts.tower_fingerprint
             for member in await members(self._redis)
             if member.role == "encoder" and member.model == self._model
         }

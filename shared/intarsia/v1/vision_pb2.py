@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from intarsia.v1 import common_pb2 as intarsia_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18intarsia/v1/vision.proto\x12\x0bintarsia.v1\x1a\x18intarsia/v1/common.proto\"\xe4\x01\n\x0eResolveRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12(\n\x06images\x18\x03 \x03(\x0b\x32\x18.intarsia.v1.ImageSource\x12\x0e\n\x06job_id\x18\x04 \x01(\t\x12\'\n\x08priority\x18\x05 \x01(\x0e\x32\x15.intarsia.v1.Priority\x12\x19\n\x11max_prompt_tokens\x18\x06 \x01(\r\x12\x17\n\x0finclude_tensors\x18\x07 \x01(\x08\x12\x19\n\x11tower_fingerprint\x18\x08 \x01(\t\"h\n\x0cResolveReply\x12%\n\x06layout\x18\x01 \x01(\x0b\x32\x13.intarsia.v1.LayoutH\x00\x12(\n\x05piece\x18\x02 \x01(\x0b\x32\x17.intarsia.v1.PieceReadyH\x00\x42\x07\n\x05reply\"\x96\x01\n\x06Layout\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12(\n\x06images\x18\x02 \x03(\x0b\x32\x18.intarsia.v1.ImageLayout\x12\x0f\n\x07\x65ncoder\x18\x03 \x01(\t\x12\x13\n\x0b\x63pu_machine\x18\x04 \x01(\t\x12\x11\n\tneeds_met\x18\x05 \x03(\t\x12\x16\n\x0eignored_fields\x18\x06 \x03(\t\"\xb6\x01\n\x0bImageLayout\x12\x0c\n\x04span\x18\x01 \x01(\r\x12\x14\n\x0c\x63ontent_hash\x18\x02 \x01(\t\x12\x11\n\tgrid_rows\x18\x03 \x01(\r\x12\x14\n\x0cgrid_columns\x18\x04 \x01(\r\x12\"\n\x06pieces\x18\x05 \x03(\x0b\x32\x12.intarsia.v1.Piece\x12\x0c\n\x04text\x18\x06 \x01(\t\x12\x18\n\x0btime_offset\x18\x07 \x01(\rH\x00\x88\x01\x01\x42\x0e\n\x0c_time_offset\"4\n\x05Piece\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x10\n\x08position\x18\x02 \x01(\r\x12\x0c\n\x04rows\x18\x03 \x01(\r\"P\n\nPieceReady\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0e\n\x06\x63\x61\x63hed\x18\x02 \x01(\x08\x12#\n\x06tensor\x18\x03 \x01(\x0b\x32\x13.intarsia.v1.Tensor\"\x88\x01\n\x0c\x45mbedRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\'\n\x06inputs\x18\x02 \x03(\x0b\x32\x17.intarsia.v1.EmbedInput\x12\x17\n\x0finclude_tensors\x18\x03 \x01(\x08\x12\'\n\x08priority\x18\x04 \x01(\x0e\x32\x15.intarsia.v1.Priority\"D\n\nEmbedInput\x12(\n\x06source\x18\x01 \x01(\x0b\x32\x18.intarsia.v1.ImageSource\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"c\n\nEmbedReply\x12*\n\x06images\x18\x01 \x03(\x0b\x32\x1a.intarsia.v1.EmbeddedImage\x12\x11\n\tneeds_met\x18\x02 \x03(\t\x12\x16\n\x0eignored_fields\x18\x03 \x03(\t\"`\n\rEmbeddedImage\x12\r\n\x05input\x18\x01 \x01(\r\x12\x14\n\x0c\x63ontent_hash\x18\x02 \x01(\t\x12*\n\x06pieces\x18\x03 \x03(\x0b\x32\x1a.intarsia.v1.EmbeddedPiece\"`\n\rEmbeddedPiece\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\r\x12\x0e\n\x06\x63\x61\x63hed\x18\x03 \x01(\x08\x12#\n\x06tensor\x18\x04 \x01(\x0b\x32\x13.intarsia.v1.Tensor\"\r\n\x0bInfoRequest\"\xee\x01\n\tInfoReply\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07\x65ncoder\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x11\n\tprecision\x18\x04 \x01(\t\x12;\n\x0bpassed_over\x18\x05 \x03(\x0b\x32&.intarsia.v1.InfoReply.PassedOverEntry\x12\x15\n\rspan_start_id\x18\x06 \x01(\x05\x12\x17\n\x0f\x65mbedding_width\x18\x07 \x01(\r\x1a\x31\n\x0fPassedOverEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\xc4\x01\n\x06Vision\x12\x43\n\x07Resolve\x12\x1b.intarsia.v1.ResolveRequest\x1a\x19.intarsia.v1.ResolveReply0\x01\x12;\n\x05\x45mbed\x12\x19.intarsia.v1.EmbedRequest\x1a\x17.intarsia.v1.EmbedReply\x12\x38\n\x04Info\x12\x18.intarsia.v1.InfoRequest\x1a\x16.intarsia.v1.InfoReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18intarsia/v1/vision.proto\x12\x0bintarsia.v1\x1a\x18intarsia/v1/common.proto\"\xe4\x01\n\x0eResolveRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12(\n\x06images\x18\x03 \x03(\x0b\x32\x18.intarsia.v1.ImageSource\x12\x0e\n\x06job_id\x18\x04 \x01(\t\x12\'\n\x08priority\x18\x05 \x01(\x0e\x32\x15.intarsia.v1.Priority\x12\x19\n\x11max_prompt_tokens\x18\x06 \x01(\r\x12\x17\n\x0finclude_tensors\x18\x07 \x01(\x08\x12\x19\n\x11tower_fingerprint\x18\x08 \x01(\t\"h\n\x0cResolveReply\x12%\n\x06layout\x18\x01 \x01(\x0b\x32\x13.intarsia.v1.LayoutH\x00\x12(\n\x05piece\x18\x02 \x01(\x0b\x32\x17.intarsia.v1.PieceReadyH\x00\x42\x07\n\x05reply\"\x89\x01\n\x06Layout\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12(\n\x06images\x18\x02 \x03(\x0b\x32\x18.intarsia.v1.ImageLayout\x12\x0f\n\x07\x65ncoder\x18\x03 \x01(\t\x12\x13\n\x0b\x63pu_machine\x18\x04 \x01(\t\x12\x16\n\x0eignored_fields\x18\x06 \x03(\tJ\x04\x08\x05\x10\x06\"\xb6\x01\n\x0bImageLayout\x12\x0c\n\x04span\x18\x01 \x01(\r\x12\x14\n\x0c\x63ontent_hash\x18\x02 \x01(\t\x12\x11\n\tgrid_rows\x18\x03 \x01(\r\x12\x14\n\x0cgrid_columns\x18\x04 \x01(\r\x12\"\n\x06pieces\x18\x05 \x03(\x0b\x32\x12.intarsia.v1.Piece\x12\x0c\n\x04text\x18\x06 \x01(\t\x12\x18\n\x0btime_offset\x18\x07 \x01(\rH\x00\x88\x01\x01\x42\x0e\n\x0c_time_offset\"4\n\x05Piece\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x10\n\x08position\x18\x02 \x01(\r\x12\x0c\n\x04rows\x18\x03 \x01(\r\"P\n\nPieceReady\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0e\n\x06\x63\x61\x63hed\x18\x02 \x01(\x08\x12#\n\x06tensor\x18\x03 \x01(\x0b\x32\x13.intarsia.v1.Tensor\"\x88\x01\n\x0c\x45mbedRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\'\n\x06inputs\x18\x02 \x03(\x0b\x32\x17.intarsia.v1.EmbedInput\x12\x17\n\x0finclude_tensors\x18\x03 \x01(\x08\x12\'\n\x08priority\x18\x04 \x01(\x0e\x32\x15.intarsia.v1.Priority\"D\n\nEmbedInput\x12(\n\x06source\x18\x01 \x01(\x0b\x32\x18.intarsia.v1.ImageSource\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"V\n\nEmbedReply\x12*\n\x06images\x18\x01 \x03(\x0b\x32\x1a.intarsia.v1.EmbeddedImage\x12\x16\n\x0eignored_fields\x18\x03 \x03(\tJ\x04\x08\x02\x10\x03\"`\n\rEmbeddedImage\x12\r\n\x05input\x18\x01 \x01(\r\x12\x14\n\x0c\x63ontent_hash\x18\x02 \x01(\t\x12*\n\x06pieces\x18\x03 \x03(\x0b\x32\x1a.intarsia.v1.EmbeddedPiece\"`\n\rEmbeddedPiece\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\r\x12\x0e\n\x06\x63\x61\x63hed\x18\x03 \x01(\x08\x12#\n\x06tensor\x18\x04 \x01(\x0b\x32\x13.intarsia.v1.Tensor\"\r\n\x0bInfoRequest\"\xee\x01\n\tInfoReply\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07\x65ncoder\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x11\n\tprecision\x18\x04 \x01(\t\x12;\n\x0bpassed_over\x18\x05 \x03(\x0b\x32&.intarsia.v1.InfoReply.PassedOverEntry\x12\x15\n\rspan_start_id\x18\x06 \x01(\x05\x12\x17\n\x0f\x65mbedding_width\x18\x07 \x01(\r\x1a\x31\n\x0fPassedOverEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\xc4\x01\n\x06Vision\x12\x43\n\x07Resolve\x12\x1b.intarsia.v1.ResolveRequest\x1a\x19.intarsia.v1.ResolveReply0\x01\x12;\n\x05\x45mbed\x12\x19.intarsia.v1.EmbedRequest\x1a\x17.intarsia.v1.EmbedReply\x12\x38\n\x04Info\x12\x18.intarsia.v1.InfoRequest\x1a\x16.intarsia.v1.InfoReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,29 +39,29 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RESOLVEREPLY']._serialized_start=298
   _globals['_RESOLVEREPLY']._serialized_end=402
   _globals['_LAYOUT']._serialized_start=405
-  _globals['_LAYOUT']._serialized_end=555
-  _globals['_IMAGELAYOUT']._serialized_start=558
-  _globals['_IMAGELAYOUT']._serialized_end=740
-  _globals['_PIECE']._serialized_start=742
-  _globals['_PIECE']._serialized_end=794
-  _globals['_PIECEREADY']._serialized_start=796
-  _globals['_PIECEREADY']._serialized_end=876
-  _globals['_EMBEDREQUEST']._serialized_start=879
-  _globals['_EMBEDREQUEST']._serialized_end=1015
-  _globals['_EMBEDINPUT']._serialized_start=1017
-  _globals['_EMBEDINPUT']._serialized_end=1085
-  _globals['_EMBEDREPLY']._serialized_start=1087
-  _globals['_EMBEDREPLY']._serialized_end=1186
-  _globals['_EMBEDDEDIMAGE']._serialized_start=1188
-  _globals['_EMBEDDEDIMAGE']._serialized_end=1284
-  _globals['_EMBEDDEDPIECE']._serialized_start=1286
-  _globals['_EMBEDDEDPIECE']._serialized_end=1382
-  _globals['_INFOREQUEST']._serialized_start=1384
-  _globals['_INFOREQUEST']._serialized_end=1397
-  _globals['_INFOREPLY']._serialized_start=1400
-  _globals['_INFOREPLY']._serialized_end=1638
-  _globals['_INFOREPLY_PASSEDOVERENTRY']._serialized_start=1589
-  _globals['_INFOREPLY_PASSEDOVERENTRY']._serialized_end=1638
-  _globals['_VISION']._serialized_start=1641
-  _globals['_VISION']._serialized_end=1837
+  _globals['_LAYOUT']._serialized_end=542
+  _globals['_IMAGELAYOUT']._serialized_start=545
+  _globals['_IMAGELAYOUT']._serialized_end=727
+  _globals['_PIECE']._serialized_start=729
+  _globals['_PIECE']._serialized_end=781
+  _globals['_PIECEREADY']._serialized_start=783
+  _globals['_PIECEREADY']._serialized_end=863
+  _globals['_EMBEDREQUEST']._serialized_start=866
+  _globals['_EMBEDREQUEST']._serialized_end=1002
+  _globals['_EMBEDINPUT']._serialized_start=1004
+  _globals['_EMBEDINPUT']._serialized_end=1072
+  _globals['_EMBEDREPLY']._serialized_start=1074
+  _globals['_EMBEDREPLY']._serialized_end=1160
+  _globals['_EMBEDDEDIMAGE']._serialized_start=1162
+  _globals['_EMBEDDEDIMAGE']._serialized_end=1258
+  _globals['_EMBEDDEDPIECE']._serialized_start=1260
+  _globals['_EMBEDDEDPIECE']._serialized_end=1356
+  _globals['_INFOREQUEST']._serialized_start=1358
+  _globals['_INFOREQUEST']._serialized_end=1371
+  _globals['_INFOREPLY']._serialized_start=1374
+  _globals['_INFOREPLY']._serialized_end=1612
+  _globals['_INFOREPLY_PASSEDOVERENTRY']._serialized_start=1563
+  _globals['_INFOREPLY_PASSEDOVERENTRY']._serialized_end=1612
+  _globals['_VISION']._serialized_start=1615
+  _globals['_VISION']._serialized_end=1811
 # @@protoc_insertion_point(module_scope)

@@ -108,7 +108,6 @@ class Layout(_message.Message):
     IMAGES_FIELD_NUMBER: _builtins.int
     ENCODER_FIELD_NUMBER: _builtins.int
     CPU_MACHINE_FIELD_NUMBER: _builtins.int
-    NEEDS_MET_FIELD_NUMBER: _builtins.int
     IGNORED_FIELDS_FIELD_NUMBER: _builtins.int
     encoder: _builtins.str
     """The encoder back end that serves the call."""
@@ -125,10 +124,6 @@ class Layout(_message.Message):
         """
 
     @_builtins.property
-    def needs_met(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The images' fields that version 0.1 lacks and this service read, such as "ImageSource.min_pixels"."""
-
-    @_builtins.property
     def ignored_fields(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Options that some image set and that cannot apply to it, such as "dpi" on a JPEG."""
 
@@ -139,12 +134,11 @@ class Layout(_message.Message):
         images: _abc.Iterable[Global___ImageLayout] | None = ...,
         encoder: _builtins.str = ...,
         cpu_machine: _builtins.str = ...,
-        needs_met: _abc.Iterable[_builtins.str] | None = ...,
         ignored_fields: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_machine", b"cpu_machine", "encoder", b"encoder", "ignored_fields", b"ignored_fields", "images", b"images", "needs_met", b"needs_met", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_machine", b"cpu_machine", "encoder", b"encoder", "ignored_fields", b"ignored_fields", "images", b"images", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -312,15 +306,10 @@ class EmbedReply(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     IMAGES_FIELD_NUMBER: _builtins.int
-    NEEDS_MET_FIELD_NUMBER: _builtins.int
     IGNORED_FIELDS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___EmbeddedImage]:
         """In order. A PDF or a TIFF has one for each page, and a video as many as in a Layout."""
-
-    @_builtins.property
-    def needs_met(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """As in Layout."""
 
     @_builtins.property
     def ignored_fields(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
@@ -328,12 +317,11 @@ class EmbedReply(_message.Message):
         self,
         *,
         images: _abc.Iterable[Global___EmbeddedImage] | None = ...,
-        needs_met: _abc.Iterable[_builtins.str] | None = ...,
         ignored_fields: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ignored_fields", b"ignored_fields", "images", b"images", "needs_met", b"needs_met"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ignored_fields", b"ignored_fields", "images", b"images"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -195,7 +195,6 @@ def test_an_earlier_answers_thought_part_is_its_reasoning(part, reasoning):
 
     given = submission(content=[part, {"type": "text", "text": "Yes."}])
     assert given.job.chat == submission(content="Yes.", reasoning_content=reasoning).job.chat
-    assert given.needs == []
 
 
 def test_only_a_request_with_no_temperature_takes_the_checkpoints_sampling():
@@ -203,7 +202,7 @@ def test_only_a_request_with_no_temperature_takes_the_checkpoints_sampling():
     assert {"temperature", "top_p", "top_k"} - set(unset.job.sampling.from_checkpoint) == {"top_k"}
     assert not given.job.sampling.from_checkpoint
     # An older worker may take it, and a key from before an upgrade still names it.
-    assert (unset.needs, unset.fingerprint()) == ([], given.fingerprint())
+    assert unset.fingerprint() == given.fingerprint()
 
 
 def test_a_damaged_request_gives_a_job_or_a_typed_error():

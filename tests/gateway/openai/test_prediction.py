@@ -21,7 +21,7 @@ def submission_of(**fields):
 @pytest.mark.parametrize("content", ["a b", [{"type": "text", "text": "a "}, {"type": "text", "text": "b"}]])
 def test_any_worker_may_take_a_job_with_a_prediction(content):
     submission = submission_of(prediction={"type": "content", "content": content})
-    assert (submission.job.sampling.prediction, list(submission.needs)) == ("a b", [])
+    assert submission.job.sampling.prediction == "a b"
 
 
 @pytest.mark.parametrize("prediction", [{"type": "audio"}, {"content": 7}, {"content": "x" * (2**22 + 1)}])

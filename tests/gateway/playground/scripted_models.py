@@ -5,13 +5,13 @@ import queue
 import threading
 from contextlib import AsyncExitStack, contextmanager
 
-from intarsia.jobs.needs import needs_met
 from intarsia.queue import JobQueue
 from intarsia.queue.consumer import JobConsumer
 from intarsia.telemetry.metrics import Metrics
 from intarsia.transport.connections import queue_redis
 from intarsia.transport.fleet import Announcer
 from intarsia.v1.common_pb2 import Error
+from intarsia.v1.fleet_pb2 import ModelFacts
 from intarsia.v1.jobs_pb2 import Event, Final, Job, Started, Tokens, Usage
 
 
@@ -70,9 +70,10 @@ class ScriptedModels:
         ):
             consumers, jobs = [], JobQueue(redis, self._settings)
             for model, facts in self._facts.items():
-                info = {"needs_met": needs_met(), **facts}
                 for role in ("worker", "encoder"):
-                    await stack.enter_async_context(Announcer(redis, role, model, info, Metrics(), model))
+                    await stack.enter_async_context(
+                        Announcer(redis, role, model, {}, Metrics(), model, ModelFacts(**facts))
+                    )
                 consumers.append(
                     JobConsumer(redis, self._settings.model_copy(update={"model": model}), model)
                 )

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from PIL import Image
 
 from intarsia.errors import IntarsiaError
-from intarsia.jobs.needs import needs_met
 from intarsia.queue import JobQueue
 from intarsia.queue.consumer import JobConsumer
 from intarsia.settings import load_settings
@@ -17,6 +16,7 @@ from intarsia.telemetry.metrics import Metrics
 from intarsia.transport.connections import queue_redis
 from intarsia.transport.fleet import Announcer
 from intarsia.transport.rpc import error_message
+from intarsia.v1.fleet_pb2 import ModelFacts
 from intarsia.v1.jobs_pb2 import Event, Final, Job, Tokens
 
 
@@ -41,7 +41,7 @@ class ScriptedWorker:
         self.settings = load_settings(redis_url=redis_url, model="scripted")
         self.answer = lambda asked: ""
         self.asked = []
-        self.info = {"needs_met": needs_met(), "page_prompt": "Read it.", "fingerprint": "first"}
+        self.facts = ModelFacts(page_prompt="Read it.", fingerprint="first")
         self._ending = None
         self._is_ready, self._is_done = threading.Event(), threading.Event()
 
@@ -62,7 +62,7 @@ class ScriptedWorker:
     async def _serve(self):
         async with (
             queue_redis(self.settings) as redis,
-            Announcer(redis, "worker", "scripted", self.info, Metrics()),
+            Announcer(redis, "worker", "scripted", {}, Metrics(), facts=self.facts),
             Announcer(redis, "encoder", "scripted", {}, Metrics()),
             asyncio.TaskGroup() as tasks,
         ):

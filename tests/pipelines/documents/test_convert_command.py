@@ -133,7 +133,7 @@ def test_new_weights_under_the_same_name_make_every_page_new(convert, worker, fo
     convert()
     worker.answer = lambda _: tagged("retrained")
     for announced, expected in (("", "one\n"), ("second", "retrained\n")):
-        worker.info["fingerprint"] = announced
+        worker.facts.fingerprint = announced
         wait_until(lambda wanted=announced: fingerprint_of(worker.settings) == wanted, what="a heartbeat")
         assert convert()[0] == 0 and (out / "a.md").read_text() == expected
 

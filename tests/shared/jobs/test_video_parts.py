@@ -40,9 +40,8 @@ def test_frames_are_chosen_inside_the_url_beside_it_or_for_the_request():
     submission, ignored = parsed(*parts, media_io_kwargs={"video": {"num_frames": 6, "fps": -1, "x": 1}})
     assert sources_of(submission) == [(True, 0.5, 4), (True, 3, 0), (True, 0, 6), (False, 0, 0), (True, 0, 6)]
     assert ignored == ["media_io_kwargs.video.x"]
-    assert parsed(part())[0].needs == ["ImageSource.is_video"]
     submission, ignored = parsed(image, media_io_kwargs={"video": {"fps": 1}})
-    assert (submission.needs, ignored) == ([], ["media_io_kwargs.video"])
+    assert (sources_of(submission), ignored) == ([(False, 0, 0)], ["media_io_kwargs.video"])
 
 
 @pytest.mark.parametrize("options", [{"fps": 0}, {"fps": "fast"}, {"fps": 1e9}, {"num_frames": 1.5}])

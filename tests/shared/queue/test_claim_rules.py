@@ -1,7 +1,4 @@
-"""Which job the queue gives to which worker: after crashes, and by what the job needs."""
-
-import asyncio
-from dataclasses import replace
+"""Which job the queue gives to which worker after crashes."""
 
 import pytest
 
@@ -21,10 +18,9 @@ class Shard:
         self.redis, self.settings = redis, settings
         self.queue, self.worker = JobQueue(redis, settings), JobConsumer(redis, settings, "worker")
 
-    async def submit(self, priority=PRIORITY_LIVE, needs=()):
+    async def submit(self, priority=PRIORITY_LIVE):
         submission = JobBuilder(self.settings, "m").tokens(TokenInput(ids=[1]), Sampling(), priority)
-        await asyncio.sleep(0.002)  # arrivals in two lanes are told apart by the millisecond
-        return await self.queue.submit(replace(submission, needs=needs))
+        return await self.queue.submit(submission)
 
     async def crash(self):
         """Every lease lapses."""
@@ -91,36 +87,3 @@ async def test_a_worker_that_lost_its_lease_acquits_nothing(shard):
     (lease,) = await shard.claim()
     await shard.worker.acquit(stale)
     assert (await shard.queue.status(lease.job_id)).strikes == 1
-
-
-async def test_a_job_goes_only_to_a_worker_that_meets_all_its_needs(shard, monkeypatch):
-    def worker_with(*needs):
-        monkeypatch.setattr("intarsia.queue.consumer.needs_met", lambda: needs)
-        return JobConsumer(shard.redis, shard.settings, "worker")
-
-    async def drain(worker):
-        taken = []
-        while leases := (await worker.claim(["live"]))[0]:
-            taken += [lease.job_id for lease in leases]
-        return taken
-
-    some, both = worker_with("Part.a", "Part.bb"), worker_with("Part.a", "Part.b")
-    jobs = [await shard.submit(needs=needs) for needs in (["Part.a", "Part.b"], [], ["Part.a"], [])]
-    assert await shard.queue.depth("m") == {"live": 4, "batch": 0}
-    assert await drain(some) == jobs[1:]
-    assert [await some.wait_for_jobs(["live"], 0.01) for _ in range(2)] == [True, False]
-    assert await drain(both) == jobs[:1]
-    await shard.crash()
-    assert sorted(await drain(some)) == sorted(jobs[1:])
-    assert await drain(both) == jobs[:1]
-
-
-@pytest.mark.parametrize("is_claimed", [False, True])
-async def test_a_cancelled_job_with_needs_leaves_its_lane_empty(shard, monkeypatch, is_claimed):
-    monkeypatch.setattr("intarsia.queue.consumer.needs_met", lambda: ["Part.a"])
-    job_id = await shard.submit(needs=["Part.a"])
-    if is_claimed:
-        assert (await JobConsumer(shard.redis, shard.settings, "worker").claim(["live"]))[0]
-    await shard.queue.cancel(job_id)
-    assert await shard.queue.depth("m") == {"live": 0, "batch": 0}
-    assert await shard.redis.keys("*leases*") == []

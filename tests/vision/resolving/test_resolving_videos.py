@@ -52,7 +52,6 @@ async def test_a_second_call_decodes_and_encodes_nothing(start_service, decoded,
     assert again == layout and all(piece.cached for piece in ready)
     assert (len(first.passes), len(second.passes), len(decoded)) == (pieces, 0, 8)
     assert first.backlog_bytes == 0
-    assert set(layout.needs_met) == {"ImageSource.is_video", "ImageSource.num_frames"}
 
 
 async def test_identical_frames_are_encoded_once_even_across_files(vision):

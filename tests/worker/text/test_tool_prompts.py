@@ -95,7 +95,7 @@ def test_the_format_is_read_from_a_published_template(name, written):
     side = text_side(published_template(name))
     support, facts = side.renderer.template.tool_support, model_facts(side.family)
     found = support.format
-    assert (facts["calls_tools"], facts["thinks"]) == (bool(written), name == QWEN_3_5)
+    assert (facts.calls_tools, facts.thinks) == (bool(written), name == QWEN_3_5)
     assert f"{found.head}NAME{found.middle}...{found.tail}" == written if written else found == PLAIN
     assert found.has_parameter_tags == (name == QWEN_3_5)
 

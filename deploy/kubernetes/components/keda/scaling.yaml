@@ -26,19 +26,6 @@ spec:
         stream: intarsia:1:{52156072fa31}:ready:batch
         streamLength: "64"
       authenticationRef: {name: intarsia-queue}
-    # Jobs that use newer features, such as tools, wait in streams of their own.
-    - type: redis-streams
-      metadata:
-        address: intarsia-queue.intarsia.svc:6379
-        stream: intarsia:1:{52156072fa31}:ready:live:needs
-        streamLength: "8"
-      authenticationRef: {name: intarsia-queue}
-    - type: redis-streams
-      metadata:
-        address: intarsia-queue.intarsia.svc:6379
-        stream: intarsia:1:{52156072fa31}:ready:batch:needs
-        streamLength: "64"
-      authenticationRef: {name: intarsia-queue}
     # Workers that just keep up leave the streams empty. Unfinished jobs, running or not, keep them on.
     - type: redis
       metadata:

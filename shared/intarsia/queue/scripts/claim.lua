@@ -1,12 +1,12 @@
 #!lua flags=allow-oom
 -- Leases at most one job that had an owner before, and one new job or group, so neither kind starves.
 -- ARGV: token, worker, the lease in seconds, max tries, whether to take jobs that had an owner,
--- whether to take a suspect, the needs that the worker meets with spaces between, then the priorities to try.
+-- whether to take a suspect, then the priorities to try.
 -- Returns {seconds until a lease may lapse, job ...}, where a job is
--- {id, message, age in seconds, strikes, crashes in all, 1, whether it is a suspect, events}.
+-- {id, message, age in seconds, strikes, whether it is a suspect, events}.
 local token, worker, lease_s, max_tries = ARGV[1], ARGV[2], tonumber(ARGV[3]), tonumber(ARGV[4])
-local takes_lapsed, takes_suspect, met_needs = ARGV[5] == '1', ARGV[6] == '1', ' ' .. ARGV[7] .. ' '
-local priorities = { unpack(ARGV, 8) }
+local takes_lapsed, takes_suspect = ARGV[5] == '1', ARGV[6] == '1'
+local priorities = { unpack(ARGV, 7) }
 local MAX_GROUP = 32
 local FREE_STRIKES = 2
 local reply = { '' }
@@ -19,23 +19,48 @@ local function is_suspect(id)
   return count(id, 'tries') >= FREE_STRIKES
 end
 
-local function can_serve(needs)
-  for need in string.gmatch(needs or '', '%S+') do
-    if not string.find(met_needs, ' ' .. need .. ' ', 1, true) then return false end
+local function fields_of(entry)
+  local fields = {}
+  for index = 1, #entry[2], 2 do
+    fields[entry[2][index]] = entry[2][index + 1]
   end
-  return true
+  return fields
+end
+
+-- Release 0.2 stored some jobs under keys that end in `:needs`. Each claim moves a few to today's keys.
+local function migrate(priority)
+  local old_ready, old_leases = ready(priority) .. ':needs', leases(priority) .. ':needs'
+  if redis.call('EXISTS', old_ready, old_leases) == 0 then return end
+  for _, entry in ipairs(redis.call('XRANGE', old_ready, '-', '+', 'COUNT', 256)) do
+    local fields = fields_of(entry)
+    local job = job_key(fields.job or '')
+    local state, own_entry = unpack(redis.pcall('HMGET', job, 'state', 'needs_entry'))
+    if state == 'queued' and own_entry == entry[1] then
+      local moved = redis.call('XADD', ready(priority), '*', 'job', fields.job, 'group', fields.group or '')
+      redis.call('HSET', job, 'entry', moved)
+      redis.call('HDEL', job, 'needs', 'needs_entry')
+    end
+    redis.call('XDEL', old_ready, entry[1])
+  end
+  if redis.call('XLEN', old_ready) == 0 then redis.call('DEL', old_ready) end
+  local held = redis.call('ZPOPMIN', old_leases, 256)
+  for index = 1, #held, 2 do
+    local job = job_key(held[index])
+    redis.call('HDEL', job, 'needs')
+    if redis.call('HGET', job, 'state') ~= 'finished' then
+      redis.call('ZADD', leases(priority), held[index + 1], held[index])
+    end
+  end
 end
 
 local function lease(id, priority)
   local job = job_key(id)
   local payload, created = unpack(redis.call('HMGET', job, 'job', 'created'))
   local age, events = now - (tonumber(created) or now), read_events(id, 0, 2 ^ 31)
-  -- Workers of version 0.1 read `mark` when they take a job over.
-  redis.call('HSET', job, 'state', 'running', 'token', token, 'worker', worker, 'mark', #events, 'priority', priority)
-  redis.call('HDEL', job, 'entry', 'needs_entry')
-  redis.call('ZADD', leases(lane_of(id)), now + lease_s, id)
-  local strikes, crashes = count(id, 'tries'), count(id, 'crashes')
-  table.insert(reply, { id, payload or '', tostring(age), strikes, crashes, 1, is_suspect(id) and 1 or 0, events })
+  redis.call('HSET', job, 'state', 'running', 'token', token, 'worker', worker, 'priority', priority)
+  redis.call('HDEL', job, 'entry')
+  redis.call('ZADD', leases(priority), now + lease_s, id)
+  table.insert(reply, { id, payload or '', tostring(age), count(id, 'tries'), is_suspect(id) and 1 or 0, events })
 end
 
 -- One suspect runs at a time, in the whole fleet. Its turn ends with its lease, or when it is acquitted.
@@ -43,7 +68,7 @@ local function take_turn(id)
   local turn = shard .. 'suspect'
   local other = redis.call('GET', turn)
   local is_running = other and redis.call('HEXISTS', job_key(other), 'token') == 1
-    and (tonumber(redis.call('ZSCORE', leases(lane_of(other)), other)) or 0) > now
+    and (tonumber(redis.call('ZSCORE', leases(priority_of(other)), other)) or 0) > now
   if is_running and is_suspect(other) then return false end
   return redis.call('SET', turn, id, 'EX', 86400)
 end
@@ -56,62 +81,41 @@ local function give_up(id)
 end
 
 local function take_lapsed(priority)
-  for _, lane in ipairs(lanes(priority)) do
-    for _, id in ipairs(redis.call('ZRANGEBYSCORE', leases(lane), '-inf', now, 'LIMIT', 0, 512)) do
-      local job = job_key(id)
-      local state = redis.pcall('HGET', job, 'state')
-      if state ~= 'running' and state ~= 'queued' then
-        redis.call('ZREM', leases(lane), id)
-      elseif can_serve(redis.call('HGET', job, 'needs')) then
-        if redis.call('HDEL', job, 'token') == 1 then -- a job that was handed back has none
-          redis.call('HSET', job, 'state', 'queued')
-          strike(id, redis.call('HGET', job, 'worker'))
-        end
-        if count(id, 'tries') >= FREE_STRIKES + max_tries then
-          give_up(id)
-        elseif not is_suspect(id) or takes_suspect and take_turn(id) then
-          lease(id, priority)
-          return id
-        end
+  for _, id in ipairs(redis.call('ZRANGEBYSCORE', leases(priority), '-inf', now, 'LIMIT', 0, 512)) do
+    local job = job_key(id)
+    local state = redis.pcall('HGET', job, 'state')
+    if state ~= 'running' and state ~= 'queued' then
+      redis.call('ZREM', leases(priority), id)
+    else
+      if redis.call('HDEL', job, 'token') == 1 then -- a job that was handed back has none
+        redis.call('HSET', job, 'state', 'queued')
+        strike(id, redis.call('HGET', job, 'worker'))
+      end
+      if count(id, 'tries') >= FREE_STRIKES + max_tries then
+        give_up(id)
+      elseif not is_suspect(id) or takes_suspect and take_turn(id) then
+        lease(id, priority)
+        return id
       end
     end
   end
 end
 
--- The lane's first entry after the id `after` that this worker can serve.
-local function next_entry(lane, after)
-  while true do
-    local found = redis.call('XRANGE', ready(lane), '(' .. after, '+', 'COUNT', 1)[1]
-    if not found then return nil end
-    local fields = {}
-    for index = 1, #found[2], 2 do
-      fields[found[2][index]] = found[2][index + 1]
-    end
-    after = found[1]
-    if can_serve(fields.needs) then
-      return { lane = lane, id = after, ms = tonumber(string.match(after, '%d+')), job = fields.job, group = fields.group }
-    end
-  end
-end
-
 local function take_ready(priority)
-  local plain, other = unpack(lanes(priority))
-  local heads, group = { [plain] = next_entry(plain, '0-0'), [other] = next_entry(other, '0-0') }, nil
+  local group
   for _ = 1, MAX_GROUP do
-    local entry = heads[plain]
-    if not entry or heads[other] and heads[other].ms < entry.ms then entry = heads[other] end
-    if not entry or group and entry.group ~= group then break end
-    redis.call('XDEL', ready(entry.lane), entry.id)
-    local state, plain_entry, needs_entry =
-      unpack(redis.pcall('HMGET', job_key(entry.job or ''), 'state', 'entry', 'needs_entry'))
-    if state ~= 'finished' and (plain_entry or needs_entry) == entry.id then
-      lease(entry.job, priority)
-      group = entry.group or ''
+    local entry = redis.call('XRANGE', ready(priority), '-', '+', 'COUNT', 1)[1]
+    local fields = entry and fields_of(entry)
+    if not entry or group and fields.group ~= group then break end
+    redis.call('XDEL', ready(priority), entry[1])
+    local state, own_entry = unpack(redis.pcall('HMGET', job_key(fields.job or ''), 'state', 'entry'))
+    if state ~= 'finished' and own_entry == entry[1] then
+      lease(fields.job, priority)
+      group = fields.group or ''
       if group == '' then break end
-    elseif state ~= 'finished' then -- version 0.1 cancels in the plain lane only
-      note_given_up(string.sub(entry.job or '', 1, 64), 'queue entry ' .. entry.id .. ' names no queued job')
+    elseif state ~= 'finished' then
+      note_given_up(string.sub(fields.job or '', 1, 64), 'queue entry ' .. entry[1] .. ' names no queued job')
     end
-    heads[entry.lane] = next_entry(entry.lane, entry.id)
   end
   return group
 end
@@ -123,15 +127,15 @@ local function take_first(take)
   end
 end
 
+migrate('live')
+migrate('batch')
 fail_some_overdue()
 local taken_over = takes_lapsed and take_first(take_lapsed)
 if not (taken_over and is_suspect(taken_over)) then take_first(take_ready) end -- a suspect comes alone
 local wait = lease_s
 for _, priority in ipairs(priorities) do
-  for _, lane in ipairs(lanes(priority)) do
-    local lapse = redis.call('ZRANGEBYSCORE', leases(lane), '(' .. now, '+inf', 'WITHSCORES', 'LIMIT', 0, 1)[2]
-    if lapse then wait = math.min(wait, lapse - now) end
-  end
+  local lapse = redis.call('ZRANGEBYSCORE', leases(priority), '(' .. now, '+inf', 'WITHSCORES', 'LIMIT', 0, 1)[2]
+  if lapse then wait = math.min(wait, lapse - now) end
 end
 reply[1] = tostring(wait)
 return reply

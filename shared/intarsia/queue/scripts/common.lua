@@ -8,24 +8,18 @@ local function job_key(id)
   return shard .. 'job:' .. id
 end
 
--- Jobs with needs wait in a lane of their own, in which workers of version 0.1 never look.
-local function lanes(priority)
-  return { priority, priority .. ':needs' }
-end
-
-local function lane_of(id)
-  local priority, needs = unpack(redis.call('HMGET', job_key(id), 'priority', 'needs'))
-  return priority and lanes(priority)[needs and 2 or 1]
+local function priority_of(id)
+  return redis.call('HGET', job_key(id), 'priority')
 end
 
 -- Jobs that were never claimed.
-local function ready(lane)
-  return shard .. 'ready:' .. lane
+local function ready(priority)
+  return shard .. 'ready:' .. priority
 end
 
 -- Job id -> when another worker may take it.
-local function leases(lane)
-  return shard .. 'leases:' .. lane
+local function leases(priority)
+  return shard .. 'leases:' .. priority
 end
 
 local function append_event(id, number, event)
@@ -58,15 +52,14 @@ end
 -- Ends a job whose final event is written. Dropping the token fences its owner.
 local function finish(id, keep_uploads)
   local job = job_key(id)
-  local priority, size, ttl, plain_entry, needs_entry, idempotency =
-    unpack(redis.call('HMGET', job, 'priority', 'size', 'ttl_ms', 'entry', 'needs_entry', 'idempotency'))
-  local entry = plain_entry or needs_entry
+  local priority, size, ttl, entry, idempotency =
+    unpack(redis.call('HMGET', job, 'priority', 'size', 'ttl_ms', 'entry', 'idempotency'))
   redis.call('HSET', job, 'state', 'finished')
-  redis.call('HDEL', job, 'token', 'entry', 'needs_entry')
+  redis.call('HDEL', job, 'token', 'entry')
   if priority then
-    redis.call('ZREM', leases(lane_of(id)), id)
+    redis.call('ZREM', leases(priority), id)
     redis.call('ZREM', shard .. 'open:' .. priority, id)
-    if entry then redis.call('XDEL', ready(lane_of(id)), entry) end
+    if entry then redis.call('XDEL', ready(priority), entry) end
   end
   if size and redis.call('DECRBY', used_bytes, size) <= 0 then redis.call('DEL', used_bytes) end
   if not keep_uploads then redis.call('UNLINK', job .. ':uploads') end

@@ -6,11 +6,9 @@ fail_some_overdue()
 local count, latest = redis.call('EXISTS', shard .. 'asked-for'), {}
 for _, priority in ipairs({ 'live', 'batch' }) do
   count = count + redis.call('ZCARD', shard .. 'open:' .. priority)
-  for _, lane in ipairs(lanes(priority)) do
-    local info = redis.call('EXISTS', ready(lane)) == 1 and redis.call('XINFO', 'STREAM', ready(lane)) or {}
-    for index = 1, #info, 2 do
-      if info[index] == 'last-generated-id' then table.insert(latest, info[index + 1]) end
-    end
+  local info = redis.call('EXISTS', ready(priority)) == 1 and redis.call('XINFO', 'STREAM', ready(priority)) or {}
+  for index = 1, #info, 2 do
+    if info[index] == 'last-generated-id' then table.insert(latest, info[index + 1]) end
   end
 end
 return { count, table.concat(latest, ' '), redis.call('DEL', shard .. 'dismissed') }

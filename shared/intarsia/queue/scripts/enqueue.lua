@@ -1,10 +1,10 @@
 #!lua
 -- Accepts a job. With no allow-oom flag, a full Redis refuses this script and runs all the others.
 -- ARGV: the ten below, then each upload's handle and bytes.
--- `route` is the priority, 'live' or 'batch', and then the job's needs, each after a space.
+-- `route` is the priority, 'live' or 'batch'. Any words after it are ignored.
 -- Returns {'accepted', id}, {'conflict', id}, {'too_many', jobs} or {'too_large', bytes in use}.
 local id, payload, route, group, deadline_s, ttl_ms, max_jobs, max_bytes, key_hash, fingerprint = unpack(ARGV, 1, 10)
-local priority, needs = string.match(route, '^(%S+) *(.*)$')
+local priority = string.match(route, '^%S+')
 local job = job_key(id)
 local open = shard .. 'open:' .. priority
 local idempotency = key_hash ~= '' and shard .. 'idempotency:' .. key_hash
@@ -29,10 +29,7 @@ if used + size > tonumber(max_bytes) then return { 'too_large', used } end
 
 redis.call('HSET', job, 'job', payload, 'state', 'queued', 'priority', priority, 'size', size,
   'created', now, 'deadline', now + deadline_s, 'ttl_ms', ttl_ms, 'tries', 0, 'fingerprint', fingerprint)
-if needs ~= '' then redis.call('HSET', job, 'needs', needs) end
-local entry = redis.call('XADD', ready(lane_of(id)), '*', 'job', id, 'group', group, 'needs', needs)
--- Version 0.1 ends a job by deleting its `entry` from the plain lane, where another job may have the same id.
-redis.call('HSET', job, needs == '' and 'entry' or 'needs_entry', entry)
+redis.call('HSET', job, 'entry', redis.call('XADD', ready(priority), '*', 'job', id, 'group', group))
 for index = 11, #ARGV, 2 do
   redis.call('HSET', job .. ':uploads', ARGV[index], ARGV[index + 1])
 end

@@ -7,5 +7,5 @@ if redis.call('HGET', job, 'token') ~= token then return 0 end
 if lost_encoder ~= '0' then strike(id, 'an encoder') end
 redis.call('HSET', job, 'state', 'queued')
 redis.call('HDEL', job, 'token')
-redis.call('ZADD', leases(lane_of(id)), now + delay_s, id)
+redis.call('ZADD', leases(priority_of(id)), now + delay_s, id)
 return 1

@@ -21,7 +21,7 @@ while at <= #ARGV do
     if ends == '1' and length == first + count - 1 then
       finish(id)
     else
-      redis.call('ZADD', leases(lane_of(id)), lapse, id)
+      redis.call('ZADD', leases(priority_of(id)), lapse, id)
     end
   end
   table.insert(lengths, length)
