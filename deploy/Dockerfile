@@ -12,10 +12,11 @@ FROM system AS build
 # uv's name for a build on PyTorch's own index: cpu, cu130 or xpu. If empty, it comes with the other packages.
 ARG TORCH_BACKEND=cpu
 ARG EXTRAS=tracing
-RUN python3 -m venv --without-pip /opt/intarsia && python3 -m venv /opt/uv && /opt/uv/bin/pip install uv
-ENV PATH=${PATH}:/opt/uv/bin VIRTUAL_ENV=/opt/intarsia
-ENV UV_COMPILE_BYTECODE=1 UV_LINK_MODE=copy
 WORKDIR /source
+COPY constraints.txt ./
+RUN python3 -m venv --without-pip /opt/intarsia && python3 -m venv /opt/uv && /opt/uv/bin/pip install -c constraints.txt uv
+ENV PATH=${PATH}:/opt/uv/bin VIRTUAL_ENV=/opt/intarsia
+ENV UV_COMPILE_BYTECODE=1 UV_LINK_MODE=copy UV_CONSTRAINT=constraints.txt UV_BUILD_CONSTRAINT=constraints.txt
 # Dependencies first, so that a change to the source does not install them again.
 COPY pyproject.toml ./
 RUN --mount=type=cache,target=/root/.cache/uv \

@@ -1,6 +1,6 @@
 """Install Intarsia into new environments outside the checkout, and use it there. Needs uv.
 
-clone       clone the last commit, and run the README's first command there
+clone       clone the last commit, and run the README's commands there, in its order
 wheel, git  install the working tree's wheel, or the last commit as a tool; run `ask` and `serve` with no hub
 lowest      install the lowest versions that pyproject.toml allows, then run a subset of the tests
 """
@@ -11,17 +11,25 @@ import json
 import os
 import re
 import select
+import shutil
 import socket
 import subprocess
 import sys
 import tempfile
 import urllib.request
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+sys.path.append(str(ROOT))
+
+from tests.support.text_pdfs import text_pdf  # noqa: E402
+
 SAMPLE = ROOT / "docs" / "images" / "sample.png"
 QUESTION, ANSWER = "What colour is the house?", "red"
+SENTENCE = "The harbour opens in May."
+LOCKED = ["--constraints", ROOT / "constraints.txt"]
 TEST_TOOLS = ["pytest", "pytest-asyncio", "pytest-timeout", "hypothesis", "openai", "trustme"]
 SUBSET = [
     "tests/pipelines/catalogues/test_batch_reading.py",
@@ -66,24 +74,41 @@ def uv_pip(folder, verb, *arguments):
 
 
 def check_clone(folder):
-    run("git", "clone", "--quiet", ROOT, folder)
-    command = re.search(r"^\./run ask .*", (folder / "README.md").read_text(), re.MULTILINE)[0]
-    answer = run("sh", "-c", command, cwd=folder, timeout=1800)
-    require(ANSWER in answer.lower(), f"ask answers {answer.strip()!r}")
+    clone = folder / "clone"
+    run("git", "clone", "--quiet", ROOT, clone)
+    for name in ("reports", "photos"):
+        (clone / name).mkdir()
+    shutil.copy(SAMPLE, clone / "photos")
+    lines = ["", SENTENCE, "Timber and grain will come to the northern quay."]
+    (clone / "reports/report.pdf").write_bytes(text_pdf(lines))
+    places = {"INTARSIA_PORT": "0", "INTARSIA_GRPC_PORT": "0", "INTARSIA_DATA_DIR": str(folder / "data")}
+    options, printed = {"cwd": clone, "env": os.environ | places}, ""
+    block = re.search(r"(?s)```sh\n(.*?)```", (clone / "README.md").read_text())[1]
+    for command in re.findall(r"(?m)^[^#\n].*", block):
+        print("$", command, flush=True)
+        if command.startswith("./run serve"):
+            with serving(["sh", "-c", f"exec {command}"], **options) as address:
+                use_gateway(address)
+        else:
+            printed += run("sh", "-c", command, timeout=1800, **options)
+    require(ANSWER in printed.lower().split(".")[0], f"ask answers {printed.strip()!r}")
+    require(SENTENCE in (clone / "md/report.md").read_text(), "convert reads the page")
+    for name in ("captions.csv", "captions.html"):
+        require("house" in (clone / name).read_text(), f"batch describes the photo in {name}")
     if not Path("/dev/nvidiactl").exists():
-        parts = {path.name.removeprefix("installed-") for path in folder.glob(".venv/installed-*")}
-        require(parts == {"in", "base"}, "it needed only the base")
+        heavy = [path for name in ("torch", "openvino") for path in clone.glob(f".venv/lib/*/*/{name}")]
+        require(not heavy, "they needed neither Torch nor OpenVINO")
 
 
 def check_wheel(folder):
     run("uv", "build", "--quiet", "--out-dir", folder, ROOT)  # by way of the source archive
-    uv_pip(folder, "install", *folder.glob("*.whl"))
+    uv_pip(folder, "install", *LOCKED, *folder.glob("*.whl"))
     use_offline(folder, folder / "venv")
 
 
 def check_git(folder):
     places = {"UV_TOOL_DIR": str(folder / "tools"), "UV_TOOL_BIN_DIR": str(folder / "bin")}
-    options = ["--python", sys.executable, *uv_options(folder)]
+    options = ["--python", sys.executable, *LOCKED, *uv_options(folder)]
     run("uv", "tool", "install", *options, f"git+{ROOT.as_uri()}", env=os.environ | places)
     use_offline(folder, folder / "tools" / "intarsia")
 
@@ -111,20 +136,24 @@ def use_offline(folder, venv):
         answer = run(intarsia, "ask", QUESTION, SAMPLE, cwd=folder, env=environment, timeout=600)
         require(ANSWER in answer.lower(), f"ask answers {answer.strip()!r}")
         command = [intarsia, "serve", "--port=0", "--grpc-port=0"]
-        with subprocess.Popen(
-            command, cwd=folder, env=environment, stdout=subprocess.PIPE, text=True
-        ) as serve:
-            try:
-                address = next((m[1] for line in serve.stdout if (m := re.search(r"(http\S+)/v1", line))), "")
-                require(address, "serve starts")
-                use_gateway(address)
-                direct = environment | {"INTARSIA_SERVER": address}
-                answer = run(intarsia, "ask", QUESTION, SAMPLE, cwd=folder, env=direct, timeout=600)
-                require(ANSWER in answer.lower(), f"ask --server answers {answer.strip()!r}")
-            finally:
-                serve.terminate()
-        require(serve.returncode == 0, "serve stops")
+        with serving(command, cwd=folder, env=environment) as address:
+            use_gateway(address)
+            direct = environment | {"INTARSIA_SERVER": address}
+            answer = run(intarsia, "ask", QUESTION, SAMPLE, cwd=folder, env=direct, timeout=600)
+            require(ANSWER in answer.lower(), f"ask --server answers {answer.strip()!r}")
         require(not select.select([outside], [], [], 0)[0], "nothing called the hub or a proxy")
+
+
+@contextmanager
+def serving(command, **options):
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as serve:
+        try:
+            address = next((m[1] for line in serve.stdout if (m := re.search(r"(http\S+)/v1", line))), "")
+            require(address, "serve starts")
+            yield address
+        finally:
+            serve.terminate()
+    require(serve.returncode == 0, "serve stops")
 
 
 def use_gateway(address):

@@ -11,12 +11,14 @@ from intarsia.errors import ConfigError, describe
 from intarsia.settings import Settings
 from intarsia_runtime.devices import DeviceProfile, PassedOver, Selection, resolve_device
 from intarsia_runtime.models.base import Family
+from intarsia_runtime.parts import can_install, need
 
 log = logging.getLogger(__name__)
 F = TypeVar("F", bound=Family)
 T = TypeVar("T")
 
 _READER_OF_IR = "openvino"
+_PART_OF = {"openvino": "openvino", "torch": "torch", "tensorrt": "torch"}
 
 
 class Unsupported(ConfigError):
@@ -68,6 +70,8 @@ class Chooser(Generic[F, T]):
 
     def open_named(self, name: str, family: F, settings: Settings) -> T:
         """Opens one back end without asking for its objection. Raises whatever it raises."""
+        if name in _PART_OF:
+            need(_PART_OF[name])
         backend_class = resolve_name(self.table[name].class_path)
         return self.start(backend_class, family, settings, resolve_device(settings))
 
@@ -120,8 +124,10 @@ class Chooser(Generic[F, T]):
 
 
 def not_installed(name: str) -> PassedOver | None:
-    """The objection to a back end whose Python package, of the same name, is absent."""
-    return None if find_spec(name) else PassedOver(name, f"{name} is not installed", f"pip install {name}")
+    """The objection to a back end whose Python package, of the same name, is absent and cannot be had."""
+    if can_install() or find_spec(name):
+        return None
+    return PassedOver(name, f"{name} is not installed", f"pip install {name}")
 
 
 def _summary(error: Exception) -> str:

@@ -270,7 +270,7 @@ def _missing(kind: str, api: Any, index: int) -> PassedOver | None:
 
 
 def torch_version() -> str:
-    """Empty where `./run` has left it out. An import would install it, in a build for the CPU."""
+    """Empty where `./run` has left it out."""
     from importlib import metadata
 
     return next((each.version for each in metadata.distributions(name="torch")), "")

@@ -9,6 +9,7 @@ from typing import Any
 from intarsia.errors import ConfigError
 from intarsia.settings import Settings
 from intarsia_runtime.cpu import allowed_cores
+from intarsia_runtime.parts import need
 
 # The CPU plug-in and oneDNN each keep a kernel for every shape that they meet. At their default limits
 # a process keeps growing until it has seen every size of step.
@@ -17,6 +18,7 @@ _CACHED_KERNELS = "128"
 
 def import_openvino() -> Any:
     """The `openvino` module. With their telemetry package barred, it and NNCF use silent stand-ins."""
+    need("openvino")
     barred: dict[str, ModuleType | None] = sys.modules  # type: ignore[assignment]
     barred["openvino_telemetry"] = None
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", _CACHED_KERNELS)

@@ -1,7 +1,4 @@
-"""Shows the slow steps of a first run on stderr.
-
-It uses only the standard library, since `./run` shows its steps with it before anything is installed.
-"""
+"""Shows the slow steps of a first run on stderr."""
 
 import fcntl
 import logging
@@ -76,8 +73,8 @@ def _take_line(held: ExitStack) -> bool:
 
 
 @contextmanager
-def taking_turns(lock: Path, waiting: str) -> Iterator[int]:
-    """Holds the lock, and gives its descriptor. A wait is shown, unless the holder shares the terminal."""
+def taking_turns(lock: Path, waiting: str) -> Iterator[None]:
+    """Holds the lock. A wait is shown, unless the holder shares the terminal."""
     session = str(os.getsid(0)).encode()
     with lock.open("a+b", buffering=0) as file:
         try:
@@ -88,4 +85,4 @@ def taking_turns(lock: Path, waiting: str) -> Iterator[int]:
                 fcntl.flock(file, fcntl.LOCK_EX)
         file.truncate(0)
         file.write(session)
-        yield file.fileno()
+        yield

@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from intarsia.errors import ConfigError
+from intarsia_runtime.parts import need
 
 # In order of preference. Each may instead be a set of shards that "<name>.index.json" lists.
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -260,6 +261,7 @@ def _read_safetensors(path: Path, names: list[str]) -> Iterator[tuple[str, NDArr
 
 
 def _map_pickle(path: Path) -> dict[str, Any]:
+    need("torch")
     import torch
 
     try:
@@ -271,6 +273,7 @@ def _map_pickle(path: Path) -> dict[str, Any]:
 
 
 def _read_pickle(path: Path, names: list[str]) -> Iterator[tuple[str, NDArray[Any]]]:
+    need("torch")
     import torch
 
     shard, touched_bytes = _map_pickle(path), 0

@@ -18,8 +18,7 @@ import psutil
 from intarsia.errors import IntarsiaError, Unavailable, describe
 from intarsia.settings import Settings
 from intarsia.transport.vision_pool import EncoderLost
-from intarsia_runtime.backends import not_installed
-from intarsia_runtime.devices import PassedOver
+from intarsia_runtime.devices import PassedOver, torch_version
 from intarsia_runtime.models.base import TowerFamily
 from intarsia_vision.encoders import ENCODERS, open_encoder
 from intarsia_vision.encoders.base import Embeddings, Encoder, Inputs, sample_pixels, stack_inputs
@@ -117,7 +116,7 @@ class TowerThread:
         if overflowed and self.encoder.overflows_like_torch and self._encodes_sample():
             raise IntarsiaError(f"the {name} encoder failed on it: {cause}")
         is_auto = ENCODERS.is_auto(ENCODERS.settings_for(self._family, self._settings))
-        can_fall_back = is_auto and name != "torch" and not not_installed("torch")
+        can_fall_back = is_auto and name != "torch" and bool(torch_version())
         try:
             if can_fall_back:
                 self._fall_back(cause)
