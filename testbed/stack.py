@@ -14,17 +14,17 @@ from intarsia_stack.processes import Child, Nursery, free_port, role_command
 from intarsia_stack.redis_server import cache_options
 from testbed.redis_server import RedisServer, wait_until
 
-# A first start exports the model, perhaps on a busy machine.
+# A first start builds artifacts, perhaps on a busy machine.
 START_TIMEOUT = 600
+# Back ends and precision are left as users get them. `precision="fp32"` gives OpenVINO, to compare exactly.
 DEFAULTS = {
-    "precision": "fp32",
-    "backend": "openvino",
-    "encoder": "openvino",
     "device": "cpu",
+    "threads": 1,  # a tiny model gains nothing from more, and they would spin on other tests' cores
     "kv_cache_mb": 256,
     "encoder_nice": 0,  # on a busy machine a nice encoder starves
     "allow_host": ("127.0.0.1", "localhost"),
 }
+TORCH_FP32 = {"backend": "torch", "encoder": "torch", "precision": "fp32"}  # exact too, with no export
 RUNNING = []
 
 

@@ -49,7 +49,7 @@ def many_tiles(seed):
 
 def tiny_settings(family="idefics3", **values):
     # A busy test machine would slow nice threads.
-    defaults = {"device": "cpu", "precision": "fp32", "grpc_port": 0, "encoder_nice": 0, "threads": 1}
+    defaults = {"device": "cpu", "grpc_port": 0, "encoder_nice": 0, "threads": 1}
     return load_settings(**{"model": str(tiny_checkpoint(family)), **defaults, **values})
 
 

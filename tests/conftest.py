@@ -1,5 +1,6 @@
 import logging
 import os
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -16,6 +17,12 @@ pytest_plugins = [
 # A developer's own settings must not reach the services under test.
 for name in [name for name in os.environ if name.startswith("INTARSIA_") and name != "INTARSIA_CACHE_DIR"]:
     del os.environ[name]
+
+# Tests start hundreds of processes, each of which would compile its imports anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+# The tensors here are small, and idle threads of Torch and NumPy spin on cores that other tests need.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(autouse=True)

@@ -41,9 +41,8 @@ def main() -> None:
     parser.add_argument("--model", default=load_settings().model)
     parser.add_argument("--kills", type=int, default=5)
     arguments = parser.parse_args()
-    automatic = dict.fromkeys(("precision", "backend", "encoder", "device"), "auto")
     with (
-        Stack(arguments.model, workers=2, gateways=1, **automatic) as stack,
+        Stack(arguments.model, workers=2, gateways=1, device="auto", threads=None) as stack,
         Client(stack.base_url) as client,
     ):
         silences = [longest_silence(stack, client, seed) for seed in range(arguments.kills)]

@@ -24,7 +24,7 @@ def run(*arguments, **variables):
 
 
 def tiny_flags(data_dir):
-    """The shared stack's settings, so that its exports are reused, but with no allowed host."""
+    """The shared stack's settings, so that its artifacts are reused, but with no allowed host."""
     from testbed.tiny_models import tiny_checkpoint
 
     values = {**DEFAULTS, "model": tiny_checkpoint("idefics3"), "data_dir": data_dir}

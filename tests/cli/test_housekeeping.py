@@ -39,8 +39,8 @@ def test_doctor_fails_on_something_named_that_is_absent(flags):
 def test_prepare_builds_both_halves(tmp_path):
     result = run("prepare", *tiny_flags(tmp_path))
     assert result.returncode == 0, result.stderr
-    assert "Encoder: openvino" in result.stdout
-    assert "Decoder: openvino" in result.stdout
+    assert "Encoder: native" in result.stdout
+    assert "Decoder: native" in result.stdout
 
 
 def test_prune_removes_what_is_old_or_unfinished_but_not_a_running_build(tmp_path):

@@ -15,9 +15,9 @@ def test_a_running_worker_finds_a_new_encoder_and_uses_both():
             job_id = client.submit("Describe.", [file_of(picture(next(seeds)))], max_tokens=1)
             return client.wait(job_id).timeline.encoder
 
-        assert encoder_of_a_new_image() == "openvino"
+        assert encoder_of_a_new_image() == "native"
         stack.add("vision", encoder="torch")  # the timeline then tells the two apart
-        for wanted in ("torch", "openvino"):
+        for wanted in ("torch", "native"):
             assert wanted in (encoder_of_a_new_image() for _ in range(2000))
         stack.encoders[0].terminate()
         assert stack.encoders[0].wait() == 0

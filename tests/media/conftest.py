@@ -37,9 +37,9 @@ def fetcher(make_fetcher):
 
 
 @pytest.fixture(scope="session")
-def chat(tiny_stack):
+def chat(fp32_stack):
     from tests.media.chat import Chat
 
-    asker = Chat(tiny_stack)
+    asker = Chat(fp32_stack)
     with asker.client:
         yield asker

@@ -114,13 +114,13 @@ def test_row_08_another_format_is_refused_with_the_list(chat):
     assert "JPEG, PNG, WebP, GIF" in chat.refusal(save(quadrants(), "PPM"))
 
 
-def test_row_09_a_refusing_origin_is_quoted_without_the_urls_secrets(chat, origin, tiny_stack):
+def test_row_09_a_refusing_origin_is_quoted_without_the_urls_secrets(chat, origin, fp32_stack):
     origin.serve("/a.png", status=403)
     message = chat.refusal(f"http://me:hunter2@{origin.host}/a.png?signature=hunter2")
     assert "HTTP 403" in message and f"{origin.base}/a.png" in message
     assert origin.seen[0].headers["User-Agent"].startswith("Intarsia/")
-    metrics = http_get(f"{tiny_stack.base_url}/metrics").decode()
-    assert "hunter2" not in message + metrics + tiny_stack.logs()
+    metrics = http_get(f"{fp32_stack.base_url}/metrics").decode()
+    assert "hunter2" not in message + metrics + fp32_stack.logs()
 
 
 def test_row_10_a_redirecting_link_is_followed(chat, origin):
@@ -136,12 +136,12 @@ def test_row_11_the_bytes_decide_not_the_label(chat, origin):
     )
 
 
-def test_row_12_stalled_downloads_hold_up_nobody_else(chat, origin, tiny_stack):
+def test_row_12_stalled_downloads_hold_up_nobody_else(chat, origin, fp32_stack):
     with ThreadPoolExecutor(15) as threads:
         try:
             stalled = [threads.submit(chat.ask, origin.stall(f"/{n}.png", solid(RED))) for n in range(15)]
-            wait_until(lambda: len(origin.seen) >= tiny_stack.settings.max_host_fetches, what="the fetches")
-            http_get(f"{tiny_stack.base_url}/healthz")
+            wait_until(lambda: len(origin.seen) >= fp32_stack.settings.max_host_fetches, what="the fetches")
+            http_get(f"{fp32_stack.base_url}/healthz")
             assert chat.ask().tokens and chat.ask(noise(64, 64, seed=12)).tokens
             assert not any(request.done() for request in stalled)
         finally:
@@ -177,17 +177,17 @@ def test_row_15_one_file_under_two_details_shares_a_store(chat):
         assert chat.ask(image, detail=detail) == chat.reference(image, detail=detail)
 
 
-def test_row_15_a_stored_embedding_of_the_wrong_shape_is_encoded_again(chat, tiny_stack):
+def test_row_15_a_stored_embedding_of_the_wrong_shape_is_encoded_again(chat, fp32_stack):
     image = noise(64, 64, seed=151)
-    with tiny_stack.client() as client, tiny_stack.cache.client() as cache:
+    with fp32_stack.client() as client, fp32_stack.cache.client() as cache:
         ((piece,),) = client.embed([save(image)], detail="low")
         cache.set(piece.key, pack_embedding(piece.key, np.ones((3, piece.shape[1]), np.float32)))
     assert chat.ask(image, detail="low") == chat.reference(image, detail="low")
 
 
-def test_row_16_an_embedding_deleted_between_look_up_and_prefill_is_encoded_again(chat, origin, tiny_stack):
+def test_row_16_an_embedding_deleted_between_look_up_and_prefill_is_encoded_again(chat, origin, fp32_stack):
     first, second = noise(64, 64, seed=16), noise(64, 64, seed=17)
-    with tiny_stack.client() as client, tiny_stack.cache.client() as cache, ThreadPoolExecutor() as threads:
+    with fp32_stack.client() as client, fp32_stack.cache.client() as cache, ThreadPoolExecutor() as threads:
         ((piece,),) = client.embed([save(first)], detail="low")
         wait_until(lambda: cache.ttl(piece.key) > 0, what="the embedding")
         cache.persist(piece.key)  # the service's look-up will give it a lifetime again

@@ -22,7 +22,9 @@ def stack():
     limits = {"max_images": 3, "max_tiles": 40, "max_image_mb": 0.5, "max_request_mb": 0.75}
     # With no cache of its own, the store keeps to `cache_mb` in the queue's Redis.
     store = {"cache_url": None, "cache_mb": 0.02}
-    with Stack(gateways=1, max_step_tokens=7, allow_host=("localhost",), **store, **limits) as started:
+    with Stack(
+        gateways=1, precision="fp32", max_step_tokens=7, allow_host=("localhost",), **store, **limits
+    ) as started:
         yield started
 
 

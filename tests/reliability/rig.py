@@ -19,7 +19,6 @@ SETTINGS = {
     "image_wait_seconds": 0.5,
     "drain_seconds": 1,
     "kv_cache_mb": 32,
-    "threads": 1,
 }
 FIVE_TILES = (128, 128)
 

@@ -43,8 +43,7 @@ def module_rig(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tools")
     (folder / "own.jinja").write_text(template("json", "asked"))
     model = tagged_model(folder / "model")
-    options = {"chat_template": folder / "own.jinja", "backend": "native", "precision": "int8"}
-    with Rig(model, gateways=1, encoder="torch", **options) as rig:
+    with Rig(model, gateways=1, chat_template=folder / "own.jinja") as rig:
         yield rig
 
 

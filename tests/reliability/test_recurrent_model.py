@@ -30,7 +30,7 @@ def module_rig(tmp_path_factory):
     tokenizer.save(str(model / "tokenizer.json"))
     (model / "chat_template.json").unlink()
     (model / "chat_template.jinja").write_text(source)
-    with Rig(model, gateways=1, backend="native", encoder="auto", precision="int8") as rig:
+    with Rig(model, gateways=1) as rig:
         yield rig
 
 

@@ -29,6 +29,15 @@ def tiny_stack():
         yield stack
 
 
+@pytest.fixture(scope="session")
+def fp32_stack():
+    """The same in fp32, for answers that must equal those of Transformers."""
+    from testbed.stack import Stack
+
+    with Stack(gateways=1, precision="fp32") as stack:
+        yield stack
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     """A failed test shows the logs of the stacks that were running."""

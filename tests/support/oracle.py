@@ -115,7 +115,6 @@ class TextOracle:
 class TransformersOracle:
     def __init__(self, model):
         self._model = model
-        self._network = None
         processor, image_processor = (
             getattr(transformers, name) for name in _PROCESSORS[_read(model, "config.json")["model_type"]]
         )
@@ -134,15 +133,13 @@ class TransformersOracle:
             **options,
         )
 
-    @property
+    @cached_property
     def network(self):
-        if self._network is None:
-            loader = transformers.AutoModelForImageTextToText
-            self._network, report = loader.from_pretrained(
-                self._model, dtype=torch.float32, output_loading_info=True
-            )
-            assert not report["missing_keys"] and not report["unexpected_keys"], report
-        return self._network
+        network, report = transformers.AutoModelForImageTextToText.from_pretrained(
+            self._model, dtype=torch.float32, output_loading_info=True
+        )
+        assert not report["missing_keys"] and not report["unexpected_keys"], report
+        return network
 
     def inputs(self, messages, detail="high"):
         messages = [{"role": message["role"], "content": parts_of(message)} for message in messages]

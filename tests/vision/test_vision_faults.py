@@ -110,24 +110,27 @@ async def test_the_service_outlives_its_redis(vision, redis_server, redis_url):
 
 
 @pytest.mark.parametrize("fault", [lambda rows: rows * np.nan, lambda rows: 1 / 0], ids=["nan", "error"])
-async def test_a_failure_while_serving_falls_back_to_torch_and_says_so(vision, redis_server, caplog, fault):
-    expected = tensors_of(await vision.resolve(one_tile(1), include_tensors=True))
+async def test_a_failure_while_serving_falls_back_to_torch_and_says_so(
+    vision, start_service, redis_server, caplog, fault
+):
+    on_torch = await start_service(encoder="torch")
+    expected = tensors_of(await on_torch.resolve(one_tile(1), include_tensors=True))
     redis_server.client().flushall()
     vision.after_pass = fault
     reply = await vision.resolve(one_tile(1), include_tensors=True)
-    np.testing.assert_allclose(tensors_of(reply), expected, atol=1e-3)
+    np.testing.assert_array_equal(tensors_of(reply), expected)
 
     info = await vision.stub.Info(InfoRequest())
-    assert info.encoder == "torch" and "failed while serving" in info.passed_over["openvino"]
+    assert info.encoder == "torch" and "failed while serving" in info.passed_over["native"]
     assert "Torch takes over" in caplog.text
     fallbacks = {
         labels["encoder"]: labels["reason"] for labels, _ in counters(redis_server, "encoder_fallbacks")
     }
-    assert "failed while serving" in fallbacks["openvino"]
+    assert "failed while serving" in fallbacks["native"]
 
 
 async def test_a_nan_fails_its_own_call_and_is_not_stored(start_service, redis_server):
-    vision = await start_service(encoder="openvino", encoder_batch_size=4)
+    vision = await start_service(encoder="openvino", precision="fp32", encoder_batch_size=4)
 
     def poison(rows):
         rows[[np.array_equal(pixels, picture(2)) for pixels in vision.passes[-1]]] = np.nan
@@ -153,7 +156,7 @@ async def test_a_nan_fails_its_own_call_and_is_not_stored(start_service, redis_s
     ids=["hung", "dead", "always failing"],
 )
 async def test_a_broken_encoder_shows_in_health_and_ends_the_service(start_service, redis_url, fault, cause):
-    vision = await start_service(encoder="openvino", encoder_timeout_seconds=60 if fault else 0.5)
+    vision = await start_service(encoder="native", encoder_timeout_seconds=60 if fault else 0.5)
     health = await watch_health(vision)
     vision.after_pass = fault
     if not fault:
@@ -221,7 +224,7 @@ async def test_a_port_that_is_taken_is_one_clear_line(start_service, vision):
 @pytest.mark.slow
 async def test_a_killed_holder_is_taken_over(start_service):
     # A hung queue Redis holds the encoder between its pass and storing the result, with the lease taken.
-    with Stack(workers=0, precision="fp32", lease_seconds=1) as stack:
+    with Stack(workers=0, lease_seconds=1) as stack:
         heir = await start_service(cache_url=stack.cache.url)
         stack.queue.pause()
         async with rpc.open_channel(stack.encoders[0].address, stack.settings) as channel:

@@ -20,6 +20,7 @@ from tests.gateway.calls import (
     data_url,
     error_of,
     file_of,
+    http_client,
     image_part,
     joined,
     openai_client,
@@ -29,7 +30,7 @@ from tests.gateway.calls import (
 )
 
 
-def test_a_conversation_with_images_gets_the_answer_that_transformers_gives(tiny_stack, http):
+def test_a_conversation_with_images_gets_the_answer_that_transformers_gives(fp32_stack):
     from tests.support import oracle
 
     def conversation(system, part):
@@ -41,10 +42,11 @@ def test_a_conversation_with_images_gets_the_answer_that_transformers_gives(tiny
         ]
 
     messages = conversation("system", lambda seed: {"type": "image", "image": picture(seed)})
-    _, expected = oracle.generate(tiny_stack.model, messages, 8, detail="low")
+    _, expected = oracle.generate(fp32_stack.model, messages, 8, detail="low")
     for role in ("system", "developer"):
         messages = conversation(role, lambda seed: image_part(seed, detail="low"))
-        [choice] = complete(http, chat(messages=messages, logprobs=True)).choices
+        with http_client(fp32_stack.gateways[0]) as http:
+            [choice] = complete(http, chat(messages=messages, logprobs=True)).choices
         assert [token.logprob for token in choice.logprobs.content] == pytest.approx(expected, abs=2e-3)
 
 

@@ -64,7 +64,7 @@ def test_a_job_is_submitted_without_waiting_and_read_from_any_event(http):
     job = http.get(f"/v1/jobs/{job_id}").json()
     assert (job["status"], job["error"], job["last_event_id"]) == ("completed", None, len(events))
     assert job["choices"][0]["message"]["content"] == text
-    assert (job["timeline"]["pieces"], job["timeline"]["backend"][:8]) == (1, "openvino")
+    assert (job["timeline"]["pieces"], job["timeline"]["backend"]) == (1, "native")
 
 
 def test_a_failed_job_shows_its_error(http):

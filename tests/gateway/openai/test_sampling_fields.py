@@ -57,11 +57,11 @@ def test_end_tokens_can_be_ignored(http):
     assert reason == "stop" and isinstance(json.loads(text), int)
 
 
-def test_no_repeat_ngram_size_gives_the_answer_that_transformers_gives(tiny_stack):
+def test_no_repeat_ngram_size_gives_the_answer_that_transformers_gives(fp32_stack):
     """Field case 31."""
     from tests.support import oracle
 
-    reference, bias = oracle.load(tiny_stack.model), favouring("x")["logit_bias"]
+    reference, bias = oracle.load(fp32_stack.model), favouring("x")["logit_bias"]
     inputs = reference.inputs([user("x x xx")])
     expected = reference.network.generate(
         **inputs,
@@ -70,7 +70,7 @@ def test_no_repeat_ngram_size_gives_the_answer_that_transformers_gives(tiny_stac
         no_repeat_ngram_size=3,
         sequence_bias=[[[token_id], 100.0] for token_id in bias],
     )[0, inputs["input_ids"].shape[1] :].tolist()
-    with tiny_stack.client() as client:
+    with fp32_stack.client() as client:
         job_id = client.submit("x x xx", max_tokens=20, no_repeat_ngram_size=3, logit_bias=bias)
         assert client.wait(job_id).choices[0].token_ids == expected
     assert len(set(expected)) > 2

@@ -47,7 +47,7 @@ def test_files_get_their_answer_and_a_timeline_and_the_copied_requests_run(page,
     send(page, question)
     request = chat(*map(image_part, files.values()), question, max_tokens=12)
     expected = answer(http, request)
-    for label in ("Queue", "Fetch", "Prefill", "Decode", "decoder: openvino"):
+    for label in ("Queue", "Fetch", "Prefill", "Decode", "decoder: native"):
         expect(ended(page).locator(".timeline")).to_contain_text(label)
     assert not small_targets(page, 32)
 

@@ -17,8 +17,8 @@ from intarsia.errors import ConfigError
 from intarsia.settings.model import ModelSettings
 from intarsia_runtime.checkpoints.peek import is_text_only
 from intarsia_runtime.checkpoints.vocabulary import read_tokenizer, special_token_texts
-from testbed.stack import Stack
-from testbed.tiny_models import TEXT_FAMILIES, tiny_checkpoint
+from testbed.stack import TORCH_FP32, Stack
+from testbed.tiny_models import tiny_checkpoint
 from testbed.vision import data_url
 from tests.runtime.models.helpers import (
     answer_of,
@@ -49,7 +49,7 @@ def train(folder, name, **options):
         for parameter in (each for each in model.parameters() if each.requires_grad):
             parameter += 0.05 * torch.randn_like(parameter)
     model.save_pretrained(folder)
-    vars(reference)["network" if name in TEXT_FAMILIES else "_network"] = model.merge_and_unload()
+    reference.network = model.merge_and_unload()
     return reference
 
 
@@ -181,7 +181,7 @@ def test_a_tied_table_new_tokens_and_half_a_pair_are_refused(tmp_path):
 @pytest.mark.slow
 def test_on_the_default_path_only_an_adapter_that_spares_the_tower_shares_embeddings(tmp_path):
     chat = [turn(picture(64, 64), "Why?")]
-    with Stack(backend="auto", encoder="auto", precision="auto") as stack, stack.client() as client:
+    with Stack() as stack, stack.client() as client:
         client.wait(submit(client, chat, 1))
         for name, targets, shares in (("decoder", DECODER, True), ("both", "all-linear", False)):
             merged = train(tmp_path / name, "idefics3", target_modules=targets)
@@ -205,7 +205,7 @@ def test_through_the_api_an_answer_is_the_merged_models_across_a_kill(tmp_path):
         {"type": "image_url", "image_url": {"url": data_url(png(image)), "detail": "high"}},
         {"type": "text", "text": "Why?"},
     ]
-    with Stack(tmp_path, gateways=1, backend="torch", encoder="torch", lease_seconds=2) as stack:
+    with Stack(tmp_path, gateways=1, lease_seconds=2, **TORCH_FP32) as stack:
         stream = OpenAI(
             base_url=f"{stack.base_url}/v1", api_key="none", max_retries=0
         ).chat.completions.create(

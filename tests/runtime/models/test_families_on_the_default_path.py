@@ -37,8 +37,8 @@ def distances(model, messages, answer):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_answer_is_near_the_oracles_and_far_from_that_for_swapped_images(family):
-    model, defaults = tiny_checkpoint(family), dict.fromkeys(("backend", "encoder", "precision"), "auto")
-    with Stack(model, max_step_tokens=13, **defaults) as stack, stack.client() as client:
+    model = tiny_checkpoint(family)
+    with Stack(model, max_step_tokens=13) as stack, stack.client() as client:
         result = client.wait(submit(client, chat(TALL, WIDE), 24), timeout=300)
     assert (result.timeline.backend, result.timeline.encoder) == ("native", "native")
 

@@ -9,7 +9,7 @@ import pytest
 from openai import OpenAI
 from PIL import Image
 
-from testbed.stack import Stack
+from testbed.stack import TORCH_FP32, Stack
 from testbed.tiny_models import FAMILIES, tiny_checkpoint
 from tests.runtime.models.helpers import agree, answer_of, assert_agree, picture, png, submit, turn
 from tests.support import oracle
@@ -64,6 +64,7 @@ class TestEachFamily:
                     0,
                     backend=runner_for(request.param, backend),
                     encoder=encoder,
+                    precision="fp32",
                     max_step_tokens=CHUNK,
                 )
                 stacks[backend, encoder] = cleanup.enter_context(stack)
@@ -113,7 +114,7 @@ class TestEachFamily:
 
 def test_a_resumed_answer_keeps_its_multimodal_positions():
     model, extra = tiny_checkpoint("qwen3_vl"), 20
-    with Stack(model, lease_seconds=2) as stack, stack.client() as client:
+    with Stack(model, precision="fp32", lease_seconds=2) as stack, stack.client() as client:
         job = submit(client, CHATS["two"], 3800)
         next(client.stream(job))
         stack.workers[0].kill()
@@ -142,7 +143,7 @@ def test_two_models_share_a_redis_and_a_gateway():
     url = "data:image/png;base64," + base64.b64encode(png(WIDE)).decode()
     content = [{"type": "image_url", "image_url": {"url": url, "detail": "high"}}]
     messages = [{"role": "user", "content": [*content, {"type": "text", "text": "What is this?"}]}]
-    with Stack(models[0], gateways=1) as stack:
+    with Stack(models[0], precision="fp32", gateways=1) as stack:
         stack.wait_ready(
             *(stack.add(role, wait=False, model=str(models[1])) for role in ("worker", "vision"))
         )
@@ -159,7 +160,7 @@ def test_two_models_share_a_redis_and_a_gateway():
 def test_smolvlm2_with_real_weights_gives_the_oracles_answer():
     model = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
     chat = [turn(Image.new("RGB", (300, 200), "red"), "What colour is this image? Answer in one word.")]
-    with Stack(model, backend="torch", encoder="torch") as stack, stack.client() as client:
+    with Stack(model, **TORCH_FP32) as stack, stack.client() as client:
         result = client.wait(submit(client, chat, 6, "low"), timeout=600)
     assert "red" in result.text.lower()
     assert_agree(answer_of(result), oracle.TransformersOracle(model).generate(chat, 6, "low"))

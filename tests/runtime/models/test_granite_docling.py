@@ -25,7 +25,7 @@ PROMPT = "Convert this page to docling."
 
 @pytest.fixture(scope="module")
 def stack():
-    with Stack(DEFAULT_MODEL, gateways=1, backend="auto", encoder="auto", precision="auto") as stack:
+    with Stack(DEFAULT_MODEL, gateways=1) as stack:
         yield stack
 
 

@@ -38,7 +38,7 @@ CHAT = [turn(IMAGES[0], IMAGES[1], "What is this?")]
 
 @pytest.fixture(scope="module")
 def stack():
-    with Stack(tiny_checkpoint("qwen_vl")) as stack:
+    with Stack(tiny_checkpoint("qwen_vl"), precision="fp32") as stack:
         yield stack
 
 

@@ -45,7 +45,7 @@ def expected():
 
 @pytest.mark.parametrize(("backend", "encoder"), [("openvino", "torch"), ("torch", "openvino")])
 def test_fp32_greedy_tokens_equal_those_of_transformers(expected, backend, encoder):
-    with Stack(MODEL, backend=backend, encoder=encoder) as stack, stack.client() as client:
+    with Stack(MODEL, backend=backend, encoder=encoder, precision="fp32") as stack, stack.client() as client:
         for name, chat in chats(file_of).items():
             result = client.wait(client.submit(chat, detail="high", max_tokens=MAX_TOKENS, logprobs=0))
             token_ids, logprobs = expected[name]
@@ -61,7 +61,7 @@ def test_fp32_greedy_tokens_equal_those_of_transformers(expected, backend, encod
 def test_int8_answers_the_sample_questions(shared_images, choice):
     photos = shared_images / "photos"
     rows = [json.loads(line) for line in (photos / "questions.jsonl").read_text().splitlines()]
-    with Stack(MODEL, precision="auto", backend=choice, encoder=choice) as stack, stack.client() as client:
+    with Stack(MODEL, backend=choice, encoder=choice) as stack, stack.client() as client:
         jobs = [
             client.submit(r["question"], [photos / r["image"]], detail="low", max_tokens=40) for r in rows
         ]

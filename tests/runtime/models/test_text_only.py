@@ -10,7 +10,7 @@ from intarsia.errors import ConfigError, InvalidRequest
 from intarsia.settings.model import ModelSettings
 from intarsia.spans import encode_span
 from intarsia_runtime.checkpoints.peek import is_text_only
-from testbed.stack import Stack
+from testbed.stack import TORCH_FP32, Stack
 from testbed.tiny_models import FAMILIES, TEXT_FAMILIES, tiny_checkpoint
 from tests.gateway.calls import http_client
 from tests.runtime.models.helpers import (
@@ -33,7 +33,6 @@ CHAT = [
     {"role": "assistant", "content": "a dog"},
     {"role": "user", "content": "Why?"},
 ]
-DEFAULT_PATH = {"backend": "auto", "precision": "auto"}
 
 
 @pytest.mark.parametrize("name", TEXT_FAMILIES)
@@ -78,9 +77,9 @@ def distances(model, answer):
 @pytest.mark.parametrize("name", TEXT_FAMILIES)
 def test_fp32_gives_the_oracles_answer_and_the_default_path_stays_near_it(name):
     model = tiny_checkpoint(name)
-    with Stack(model, encoders=0, backend="torch") as stack, stack.client() as client:
+    with Stack(model, encoders=0, **TORCH_FP32) as stack, stack.client() as client:
         assert_agree(answer_of(client.wait(submit(client, CHAT, 16))), oracle.generate(model, CHAT, 16))
-    with Stack(model, encoders=0, **DEFAULT_PATH) as stack, stack.client() as client:
+    with Stack(model, encoders=0) as stack, stack.client() as client:
         near = distances(model, answer_of(client.wait(submit(client, CHAT, 24))))
     assert len(near) == 24 and near.mean() < 0.2 and near.max() < 0.6
 
@@ -88,9 +87,9 @@ def test_fp32_gives_the_oracles_answer_and_the_default_path_stays_near_it(name):
 @pytest.mark.slow
 def test_real_weights_give_the_oracles_answer():
     assert render(open_model(REAL_MODEL), CHAT)[0] == oracle.load(REAL_MODEL).prompt_ids(CHAT)
-    with Stack(REAL_MODEL, encoders=0, backend="torch") as stack, stack.client() as client:
+    with Stack(REAL_MODEL, encoders=0, **TORCH_FP32) as stack, stack.client() as client:
         assert_agree(answer_of(client.wait(submit(client, CHAT, 12))), oracle.generate(REAL_MODEL, CHAT, 12))
-    with Stack(REAL_MODEL, encoders=0, **DEFAULT_PATH) as stack, stack.client() as client:
+    with Stack(REAL_MODEL, encoders=0) as stack, stack.client() as client:
         assert distances(REAL_MODEL, answer_of(client.wait(submit(client, CHAT, 24)))).mean() < 0.2
         assert "Paris" in client.wait(client.submit("What is the capital of France?", max_tokens=12)).text
 
@@ -99,7 +98,7 @@ def test_real_weights_give_the_oracles_answer():
 def test_it_is_ready_with_no_encoder_and_refuses_an_image_at_every_door():
     image = {"type": "image_url", "image_url": {"url": "http://127.0.0.1/a.png"}}
     span = encode_span(image["image_url"]["url"], tiny_family("llama").span_start_id)
-    with Stack(tiny_checkpoint("llama"), encoders=0, gateways=1, **DEFAULT_PATH) as stack:
+    with Stack(tiny_checkpoint("llama"), encoders=0, gateways=1) as stack:
         with http_client(stack.gateways[0]) as http:
             assert http.get("/readyz").json() == {"ready": True, "missing": []}
             assert http.get("/v1/models").json()["data"][0]["max_model_len"] == 4096

@@ -10,7 +10,7 @@ from PIL import Image
 
 from intarsia.v1.jobs_pb2 import Event
 from testbed.redis_server import wait_until
-from testbed.stack import Stack
+from testbed.stack import TORCH_FP32, Stack
 from testbed.tiny_models import tiny_checkpoint
 from testbed.videos import numbered_frame, numbered_video, video_of, video_url
 from tests.cli.commands import is_alive
@@ -45,7 +45,7 @@ def logprobs_of(choice):
 @pytest.fixture(scope="module", params=["qwen2_5_vl", "qwen3_vl"])
 def stack(request):
     """Qwen2.5-VL's frames form one grid, as Qwen2-VL's do. Qwen3-VL's stand apart."""
-    with Stack(tiny_checkpoint(request.param), gateways=1, lease_seconds=2) as stack:
+    with Stack(tiny_checkpoint(request.param), gateways=1, precision="fp32", lease_seconds=2) as stack:
         yield stack
 
 
@@ -102,7 +102,7 @@ def test_smolvlm2_with_real_weights_gives_the_oracles_answer():
     model, sampling = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", {"fps": 1, "num_frames": 2}
     data = video_of([np.asarray(Image.new("RGB", (320, 240), "green"))] * 60)
     question = "What colour is the video? Answer in one word."
-    with Stack(model, gateways=1, backend="torch", encoder="torch") as stack:
+    with Stack(model, gateways=1, **TORCH_FP32) as stack:
         (choice,) = ask(stack, data, question, sampling, max_tokens=4).choices
     assert "green" in choice.message.content.lower()
     ours = logprobs_of(choice)

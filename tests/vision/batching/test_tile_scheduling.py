@@ -120,7 +120,7 @@ async def test_a_live_call_pulls_a_batch_calls_tile_forward(vision):
 
 
 async def test_tiles_of_several_calls_share_a_pass_and_equal_those_encoded_alone(start_service, redis_server):
-    vision = await start_service(encoder_batch_size=4)
+    vision = await start_service(encoder="torch", encoder_batch_size=4)
     calls = [await hold_tower(vision, vision.start(one_tile(0), include_tensors=True))]
     calls += [vision.start(one_tile(seed), include_tensors=True) for seed in range(1, 6)]
     await eventually(lambda: vision.tiles_queued == 5)

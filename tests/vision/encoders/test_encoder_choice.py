@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 
 
 def open_tiny(**settings):
-    return open_encoder(tiny_family(), tiny_settings(**settings))
+    return open_encoder(tiny_family(), tiny_settings(**{"precision": "fp32", **settings}))
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def private_cache(tmp_path):
 
 
 def test_the_survey_gives_each_obstacle_and_a_named_encoder_is_never_replaced():
-    selection = ENCODERS.survey(tiny_settings())
+    selection = ENCODERS.survey(tiny_settings(precision="fp32"))
     survey = {other.name: other for other in selection.passed_over}
     assert selection.chosen == "openvino" and survey["torch"].fix == "use --encoder torch"
     assert "NVIDIA" in survey["tensorrt"].reason and "fp32" in survey["native"].reason
@@ -108,7 +108,7 @@ def test_each_familys_exports_match_torch_at_shapes_they_never_saw(tmp_path, nam
     compiled = import_openvino().compile_model(
         tmp_path / "tower.xml", "CPU", {"INFERENCE_PRECISION_HINT": "f32"}
     )
-    reference = open_encoder(family, tiny_settings(name, encoder="torch"))[0]
+    reference = open_encoder(family, tiny_settings(name, encoder="torch", precision="fp32"))[0]
     for inputs in unseen_inputs(family):
         expected = reference.run(inputs)
         for actual in (session.run(None, inputs)[0], compiled(inputs)[0]):

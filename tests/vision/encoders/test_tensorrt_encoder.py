@@ -74,7 +74,8 @@ def shared_cache(tmp_path_factory):
 
 
 def open_in(cache_dir, family="idefics3", **settings):
-    settings = tiny_settings(family, **{"cache_dir": cache_dir, "encoder_batch_size": 4, **settings})
+    defaults = {"cache_dir": cache_dir, "encoder_batch_size": 4, "precision": "fp32"}
+    settings = tiny_settings(family, **defaults | settings)
     return open_encoder(tiny_family(family), settings)
 
 
@@ -201,7 +202,7 @@ def test_a_failed_import_falls_back_unless_the_encoder_was_named(tmp_path, monke
 async def test_a_failure_while_serving_falls_back_to_torch(
     start_service, shared_cache, builds, monkeypatch, fault
 ):
-    vision = await start_service(cache_dir=shared_cache, encoder_batch_size=4)
+    vision = await start_service(cache_dir=shared_cache, precision="fp32", encoder_batch_size=4)
     assert (await vision.resolve(one_tile(1)))[0].encoder == "tensorrt"
     monkeypatch.setenv("TENSORRT_DOUBLE_FAULT", fault)
     _, [piece] = await vision.resolve(one_tile(2), include_tensors=True)
@@ -211,7 +212,7 @@ async def test_a_failure_while_serving_falls_back_to_torch(
 
 
 async def test_a_picture_that_overflows_fails_alone_and_tensorrt_stays(start_service, shared_cache, builds):
-    vision = await start_service(cache_dir=shared_cache, encoder_batch_size=4)
+    vision = await start_service(cache_dir=shared_cache, precision="fp32", encoder_batch_size=4)
     sample = tiles([0])["pixels"]
     vision.after_pass = lambda rows: rows if np.array_equal(vision.passes[-1], sample) else rows * np.nan
     with pytest.raises(IntarsiaError, match="tensorrt encoder failed on it"):

@@ -60,7 +60,7 @@ async def origin():
 
 @pytest.mark.parametrize("encoder", ["openvino", "torch"])
 async def test_stored_embeddings_equal_those_of_transformers(start_service, tiny_model, redis_url, encoder):
-    vision = await start_service(encoder=encoder, encoder_batch_size=4)
+    vision = await start_service(encoder=encoder, precision="fp32", encoder_batch_size=4)
     images = [picture(1, (161, 184)), picture(2, (300, 70)), picture(3, (1, 1))]
     sources = [ImageSource(url=data_url(file_of(image)), detail=DETAIL_HIGH) for image in images]
     layout, pieces = await vision.resolve(*sources)
@@ -260,7 +260,7 @@ async def test_embed_gives_keys_and_shapes_and_tensors_when_asked(vision):
 
 async def test_info_health_and_reflection_describe_the_service(vision):
     info = await vision.stub.Info(InfoRequest())
-    assert (info.encoder, info.device, info.precision) == ("openvino", "cpu", "fp32")
+    assert (info.encoder, info.device, info.precision) == ("native", "cpu", "int8")
     assert "NVIDIA" in info.passed_over["tensorrt"] and info.span_start_id == vision.family.span_start_id
     for name in ("", "intarsia.v1.Vision"):
         health = await health_pb2_grpc.HealthStub(vision.channel).Check(

@@ -23,13 +23,13 @@ async def forced(stack, **sampling):
 
 
 @pytest.mark.slow
-async def test_its_tokens_and_their_likelihood_are_those_of_transformers(tiny_stack):
-    tokenizer = oracle.load(tiny_stack.model).tokenizer
+async def test_its_tokens_and_their_likelihood_are_those_of_transformers(fp32_stack):
+    tokenizer = oracle.load(fp32_stack.model).tokenizer
     for text in ("Red panda.", 'A "café"\\\n猫.'):
-        [choice] = (await forced(tiny_stack, forced_text=text)).choices
+        [choice] = (await forced(fp32_stack, forced_text=text)).choices
         assert (choice.text, choice.finish_reason) == (text, "stop")
         assert choice.token_ids == tokenizer.encode(" " + text, add_special_tokens=False)
-        rows = oracle.follow(tiny_stack.model, [{"role": "user", "content": "Which?"}], choice.token_ids)
+        rows = oracle.follow(fp32_stack.model, [{"role": "user", "content": "Which?"}], choice.token_ids)
         expected = [row[token_id] for row, token_id in zip(rows, choice.token_ids, strict=True)]
         assert [token.chosen.logprob for token in choice.logprobs] == pytest.approx(expected, abs=0.02)
 

@@ -31,7 +31,7 @@ LONG_LIST = {"type": "array", "items": {"enum": ["red", "blue", "green"]}, "minI
 
 
 def rig_on(model, url, **settings):
-    return Rig(model, backend="vllm", engine_url=url, encoder="torch", **settings)
+    return Rig(model, backend="vllm", engine_url=url, encoder="torch", precision="fp32", **settings)
 
 
 def transformers_answer(model, max_tokens):
