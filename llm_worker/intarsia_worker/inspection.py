@@ -10,7 +10,7 @@ from intarsia.errors import IntarsiaError
 from intarsia.settings import Settings, load_settings
 from intarsia.telemetry.logs import configure_logging
 from intarsia.transport.fleet import facts_as_json
-from intarsia_runtime.models import load_family
+from intarsia_runtime.models import load_with_decoder
 from intarsia_runtime.tokenizers import load_tokenizer
 from intarsia_worker.facts import model_facts
 from intarsia_worker.runners.estimates import expected_max_model_len
@@ -19,7 +19,7 @@ from intarsia_worker.text.renderer import PromptRenderer
 
 def _facts(settings: Settings, takes_free_memory: bool) -> dict[str, Any]:
 
-    family = load_family(settings)
+    family = load_with_decoder(settings)
     PromptRenderer(family, load_tokenizer(family))
     facts = model_facts(family)
     facts.max_model_len = expected_max_model_len(family, settings, takes_free_memory)
