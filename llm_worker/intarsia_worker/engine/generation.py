@@ -1,16 +1,17 @@
 """One choice of one job: how its tokens are drawn, and what they add to its answer."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import accumulate, count
 
-from intarsia.errors import IntarsiaError
+from intarsia.errors import IntarsiaError, prompt_too_long
 from intarsia.tensors import IntArray
 from intarsia.v1.jobs_pb2 import Logprob, Logprobs, Sampling, Tokens
 from intarsia_runtime.tokenizers.base import Tokenizer
 from intarsia_worker.engine.drafter import Drafter
 from intarsia_worker.engine.penalties import Penalties
 from intarsia_worker.engine.prompt import Prompt
+from intarsia_worker.engine.protocol import Request
 from intarsia_worker.engine.repeats import Repeats
 from intarsia_worker.engine.sampler import Draw, Sampled
 from intarsia_worker.engine.sequence import Sequence
@@ -151,3 +152,33 @@ class Generation:
 
     def _logprob(self, token_id: int, logprob: float) -> Logprob:
         return Logprob(token_id=token_id, token_bytes=self._spell(token_id), logprob=logprob)
+
+
+def generations_of(
+    request: Request,
+    tokenizer: Tokenizer,
+    max_model_len: int,
+    stop_token_ids: Collection[int],
+    source: SourceText | None = None,
+) -> list[Generation]:
+    """One for each choice, caught up with the tokens that it has already."""
+    generations = []
+    for choice, token_ids in request.choices.items():
+        generation = Generation(
+            request.prompt,
+            request.sampling,
+            tokenizer,
+            max_total_tokens=max_model_len,
+            stop_token_ids=stop_token_ids,
+            choice=choice,
+            source=source,
+            grammar=request.grammar and request.grammar.copy(),
+            is_live=request.is_live,
+            strips_first_space=request.strips_first_space,
+            shape=request.shape,
+        )
+        generation.replay(token_ids)
+        if generation.is_over:  # the engine that made those tokens had a longer context
+            raise prompt_too_long(len(generation.sequence.token_ids), max_model_len - 1)
+        generations.append(generation)
+    return generations

@@ -10,13 +10,13 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import NoReturn
 
-from intarsia.errors import IntarsiaError, prompt_too_long
+from intarsia.errors import IntarsiaError
 from intarsia.settings import Settings
 from intarsia.telemetry.metrics import Metrics
 from intarsia.v1.jobs_pb2 import Tokens
 from intarsia_runtime.models.base import DecoderFamily
 from intarsia_runtime.tokenizers.base import Tokenizer
-from intarsia_worker.engine.generation import Generation
+from intarsia_worker.engine.generation import Generation, generations_of
 from intarsia_worker.engine.protocol import Limits, Progress, Request
 from intarsia_worker.engine.source_text import SourceText
 from intarsia_worker.engine.stepper import Stepper
@@ -87,27 +87,9 @@ class PagedEngine:
             await asyncio.to_thread(thread.join)
 
     def _generations_of(self, request: Request) -> list[Generation]:
-        max_model_len, generations = self.limits.max_model_len, []
         source = SourceText(text) if (text := _source_text(request)) else None
-        for choice, token_ids in request.choices.items():
-            generation = Generation(
-                request.prompt,
-                request.sampling,
-                self._tokenizer,
-                max_total_tokens=max_model_len,
-                stop_token_ids=self._family.stop_token_ids,
-                choice=choice,
-                source=source,
-                grammar=request.grammar and request.grammar.copy(),
-                is_live=request.is_live,
-                strips_first_space=request.strips_first_space,
-                shape=request.shape,
-            )
-            generation.replay(token_ids)
-            if generation.is_over:  # the engine that made those tokens had a longer context
-                raise prompt_too_long(len(generation.sequence.token_ids), max_model_len - 1)
-            generations.append(generation)
-        return generations
+        limit, stop_token_ids = self.limits.max_model_len, self._family.stop_token_ids
+        return generations_of(request, self._tokenizer, limit, stop_token_ids, source)
 
     async def _watch(self) -> NoReturn:
         """Keeps the gauges, and ends the process, and so its leases, if one step hangs."""

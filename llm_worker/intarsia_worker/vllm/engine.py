@@ -6,13 +6,13 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from typing import NoReturn, Self
 
-from intarsia.errors import ConfigError, IntarsiaError, InvalidRequest, Unavailable, prompt_too_long
+from intarsia.errors import ConfigError, IntarsiaError, InvalidRequest, Unavailable
 from intarsia.settings import Settings
 from intarsia.telemetry.metrics import Metrics
 from intarsia.v1.jobs_pb2 import Tokens
 from intarsia_runtime.models.base import DecoderFamily
 from intarsia_runtime.tokenizers.base import Tokenizer
-from intarsia_worker.engine.generation import Generation
+from intarsia_worker.engine.generation import generations_of
 from intarsia_worker.engine.paged import (
     BASE_INTERVAL_SECONDS,
     INTERVAL_SECONDS_PER_STREAM,
@@ -92,25 +92,12 @@ class VllmEngine:
             raise
 
     def _choices_of(self, request: Request) -> list[ChoiceRun]:
-        family, max_model_len, choices = self._family, self.limits.max_model_len, []
-        for choice, token_ids in request.choices.items():
-            generation = Generation(
-                request.prompt,
-                request.sampling,
-                self._tokenizer,
-                max_total_tokens=max_model_len,
-                stop_token_ids=family.stop_token_ids,
-                choice=choice,
-                grammar=request.grammar and request.grammar.copy(),
-                strips_first_space=request.strips_first_space,
-                shape=request.shape,
-            )
-            generation.replay(token_ids)
-            if generation.is_over:  # the engine that made those tokens had a longer context
-                raise prompt_too_long(len(generation.sequence.token_ids), max_model_len - 1)
-            vocabulary = family.decoder.vocab_size, family.stop_token_ids
-            choices.append(ChoiceRun(self._model, request, generation, *vocabulary, self._accept))
-        return choices
+        family = self._family
+        vocabulary = family.decoder.vocab_size, family.stop_token_ids
+        generations = generations_of(
+            request, self._tokenizer, self.limits.max_model_len, family.stop_token_ids
+        )
+        return [ChoiceRun(self._model, request, each, *vocabulary, self._accept) for each in generations]
 
     async def _serve(self, request: Request, choices: list[ChoiceRun]) -> None:
         filled = asyncio.Event()
