@@ -24,8 +24,8 @@ _LANGUAGE = re.compile(r"<(_[\w+#]+_)>")
 _KIND_OF_PICTURE = re.compile(rf"(?!{CELL.pattern}|{ROW_END})</?([\w+#]+)>")
 
 
-def as_html(doctags: str) -> str:
-    pieces = ["", *_BLOCK.split(BULLET.sub(r"\1", trimmed(doctags)))]
+def as_html(text: str) -> str:
+    pieces = ["", *_BLOCK.split(BULLET.sub(r"\1", trimmed(text)))]
     return "".join(map(_piece, pieces[::2], pieces[1::2]))
 
 

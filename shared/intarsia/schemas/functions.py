@@ -50,7 +50,7 @@ def most_that_fits(schema: Node, fits: Callable[[Node], bool]) -> Node:
     properties, required = schema.get("properties"), schema.get("required")
     if not isinstance(properties, dict) or len(properties) > MAX_LOOSENED_PROPERTIES:
         return {}
-    shared = {name: schema[name] for name in ("$defs", "definitions") if name in schema}
+    shared: Node = {name: schema[name] for name in ("$defs", "definitions") if name in schema}
     kept: Node = {
         key: next(
             (p for p in _plainer(part) if fits({**shared, "properties": {key: p}, "required": [key]})), {}
