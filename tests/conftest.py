@@ -9,9 +9,7 @@ import pytest
 ROOT = Path(__file__).resolve().parent.parent
 
 pytest_plugins = [
-    name
-    for name in ("tests.support.fixtures", "tests.support.model_fixtures", "tests.support.release")
-    if find_spec(name)
+    name for name in ("tests.support.fixtures", "tests.support.model_fixtures") if find_spec(name)
 ]
 
 # A developer's own settings must not reach the services under test.

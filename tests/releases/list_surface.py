@@ -1,6 +1,7 @@
 """Prints, one fact a line, the public surface of whichever Intarsia it imports.
 
-The facts are worded so that a compatible change only adds lines.
+The facts are worded so that a compatible change only adds lines. Run on a release, and through `xz`,
+it makes stored/surface.txt.xz.
 """
 
 import dataclasses
@@ -18,6 +19,7 @@ import intarsia.v1
 from intarsia.ksana import KsanaPlugin
 from intarsia.settings import Settings
 from intarsia_cli.main import intarsia as root_command
+from intarsia_gateway.app import TABLES
 
 
 def of_function(name, function):
@@ -117,8 +119,11 @@ def surface():
     yield from of_command("intarsia", root_command)
     prefix = Settings.model_config["env_prefix"]
     yield from (f"variable {prefix}{field.upper()}" for field in Settings.model_fields)
+    for route in (route for table in TABLES for route in table.routes):
+        yield from (f"route {method} {route.path}" for method in route.methods)
     package = Path(intarsia.__file__).parent
     yield from (f"file {path.relative_to(package)}" for path in package.glob("queue/scripts/*.lua"))
 
 
-print(*surface(), sep="\n")
+if __name__ == "__main__":
+    print(*surface(), sep="\n")

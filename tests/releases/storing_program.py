@@ -26,4 +26,4 @@ def embed(images):
 
 with Client(url, model=model) as client:
     actions = {"submit": client.submit, "finish": finish, "cancel": cancel, "embed": embed}
-    print(json.dumps([actions[action](**arguments) for action, arguments in json.loads(calls)]))
+    print(json.dumps({name: actions[action](**given) for name, (action, given) in json.loads(calls).items()}))

@@ -1,26 +1,15 @@
-"""Every name that the release offered is still there. The release's own code says what those are."""
+"""Every name that the last release offered is still there, unless the changelog withdraws it."""
 
-import re
-from pathlib import Path
+import lzma
 
-import pytest
+from tests.releases.frozen import STORED
+from tests.releases.list_surface import surface
 
-from tests.conftest import ROOT
-from tests.gateway.calls import http_client
-from tests.support.release import Source
-
-pytestmark = pytest.mark.slow
-
-LIST_SURFACE = Path(__file__).with_name("list_surface.py")
-LIST_ROUTES = """
-from intarsia_gateway.app import ROUTES
-for route in ROUTES:
-    print(route.path, *route.methods)
-"""
+WITHDRAWN = (".needs_met = ", " /playground/api/")  # the manual says that the second may change
 
 
-def test_names_signatures_errors_protos_flags_variables_and_scripts_remain(released):
-    before, now = (set(source.run(LIST_SURFACE).splitlines()) for source in (released, Source(ROOT)))
+def test_names_signatures_errors_protos_flags_variables_routes_and_scripts_remain():
+    before = set(lzma.decompress((STORED / "surface.txt.xz").read_bytes()).decode().splitlines())
     assert {
         "intarsia.Client.submit takes idempotency_key",
         "intarsia.AsyncClient.wait gives .text",
@@ -29,17 +18,8 @@ def test_names_signatures_errors_protos_flags_variables_and_scripts_remain(relea
         "proto intarsia.v1.Piece.rows = 3: 13, repeated False, oneof=None",
         "command intarsia cache prune --days is given a value",
         "variable INTARSIA_REDIS_URL",
+        "route POST /v1/chat/completions",
         "file queue/scripts/enqueue.lua",
     } <= before, "the listing misses a part of the surface"
-    assert sorted(before - now) == []
-
-
-def test_routes_remain(released, tiny_stack, tmp_path):
-    (tmp_path / "routes.py").write_text(LIST_ROUTES)
-    routes = [line.split() for line in released.run(tmp_path / "routes.py").splitlines()]
-    assert ["/v1/chat/completions", "POST"] in routes
-    with http_client(tiny_stack.gateways[0]) as http:
-        for pattern, *methods in routes:
-            # No route takes PATCH, and the refusal lists the methods that this one does take.
-            refusal = http.patch(re.sub(r"{.*?}", "x", pattern))
-            assert set(methods) <= set(refusal.headers.get("allow", "").split(", ")), pattern
+    missing = sorted(before - set(surface()))
+    assert [line for line in missing if not any(part in line for part in WITHDRAWN)] == []

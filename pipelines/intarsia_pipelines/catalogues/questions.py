@@ -95,10 +95,9 @@ class TableQuestions:
         self._page_column = self._add_column("page") if options.per_page else None
         self._add_answer_columns()
         self._finish_column = None if self._schema else self._add_column("finish_reason")
-        self._error_column = self._add_column("error")
-        # Last, so that a program that reads the other columns by position is not misled.
         converts = self._schema and self._schema.asked != self._schema.root
         self.notes_column = self._add_column("notes") if converts else None
+        self._error_column = self._add_column("error")
 
     def prepare(self, row: Row) -> Prepared:
         builder, source, blank = self._open_image(row)

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def answer_settings(options: Options, settings: Settings) -> dict[str, Any]:
-    """All that shapes an answer besides its row, by flag. Version 0.1 knows only those always there."""
+    """All that shapes an answer besides its row, by flag. Stored journals may lack the newer ones."""
     newer = {"--per-field": options.per_field, "--fps": options.fps, "--num-frames": options.num_frames}
     return {
         "--model": settings.model,

@@ -27,7 +27,7 @@ _DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 class Page:
     """What is kept of a decoded picture: enough to plan it and name its pieces.
 
-    With a new field, raise the decoder's rules version, so that older encoders never look the record up.
+    With a new field, raise the decoder's rules version, so that records without it are not looked up.
     """
 
     width: int

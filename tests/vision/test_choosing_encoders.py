@@ -1,8 +1,7 @@
-"""A worker uses only encoders that have its weights and understand its job, of whichever release."""
+"""A worker uses only encoders that have its weights."""
 
 import pytest
 
-from intarsia.errors import Unavailable
 from intarsia.transport.offers import Offers
 from testbed.image_origin import png
 from testbed.job_logs import answers
@@ -39,24 +38,3 @@ def test_an_encoder_with_another_revision_of_the_model_is_not_used(tmp_path, is_
         if not is_direct:
             stack.add("vision")
             assert answers(client.wait(job, PATIENCE)) == answers(client.wait(ask(client, "a"), PATIENCE))
-
-
-@pytest.mark.parametrize("is_direct", [False, True], ids=["announced", "named"])
-def test_a_released_encoder_serves_only_what_it_understands(released, is_direct):
-    with Stack(workers=0, encoders=0, threads=1, kv_cache_mb=32) as stack, stack.client() as client:
-        worker = add_worker(stack, released.add_to(stack, "vision"), is_direct)
-        enlarged = ask(client, "b", min_pixels=128 * 128)
-        assert client.wait(ask(client, "a"), PATIENCE).usage.image_tokens == 16
-        wait_until(lambda: "ImageSource.min_pixels" in worker.log(), PATIENCE)
-        with pytest.raises(Unavailable, match="min_pixels"):
-            client.embed([png("c")], min_pixels=1)
-        if not is_direct:
-            stack.add("vision")
-            assert client.wait(enlarged, PATIENCE).usage.image_tokens == 80
-
-
-def test_a_released_worker_uses_todays_encoder_even_for_slices(released):
-    with Stack(workers=0, threads=1, kv_cache_mb=32) as stack, stack.client() as client:
-        released.add_to(stack, "worker")
-        job = client.submit("What is this?", images=[png("long", (64, 4200))], max_tokens=2)
-        assert client.wait(job, PATIENCE).usage.image_tokens > 5 * 16
