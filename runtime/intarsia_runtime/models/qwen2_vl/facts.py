@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Resampling
 
+from intarsia.clips import Clip
 from intarsia.errors import ConfigError
 from intarsia.tensors import IntArray
 from intarsia.v1.common_pb2 import DETAIL_AUTO, DETAIL_HIGH, DETAIL_LOW, Detail
@@ -16,7 +17,6 @@ from intarsia_runtime.checkpoints.checkpoint import Checkpoint
 from intarsia_runtime.models.base import (
     CLIP_MEAN,
     CLIP_STD,
-    Clip,
     ImagePlan,
     Moment,
     PiecePlan,
