@@ -11,9 +11,11 @@ import threading
 import time
 from contextlib import nullcontext, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import count
 from pathlib import Path
 
 TOKENS_PER_CHUNK = 5
+ENDLESS = 200  # the stall workload's stream, which so outlasts its images on any machine
 port, log_path, mode = int(sys.argv[1]), Path(sys.argv[2]), "".join(sys.argv[3:])
 one_at_a_time = threading.Lock() if mode == "serial" else nullcontext()
 
@@ -39,7 +41,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def stream(self, tokens, prompt_tokens):
         self.event({"choices": [{"delta": {"role": "assistant", "content": ""}}]})
-        for _ in range(0, tokens, TOKENS_PER_CHUNK):
+        for _ in count() if tokens == ENDLESS else range(0, tokens, TOKENS_PER_CHUNK):
             part = "reasoning_content" if mode == "thinks" else "content"
             self.event({"choices": [{"delta": {part: " Coloured blue."}}]})
             time.sleep(0.001)

@@ -74,10 +74,9 @@ def test_every_workload_is_measured_and_no_server_is_left_behind(run, tmp_path):
 
     result, sent = results.servers["one"], requests_in(tmp_path / "one")
     assert status == 0
-    # Whether an image is answered within a stream depends on timing, so stall may end in a note instead.
-    assert set(workloads.SMALL_WORKLOADS) - {"stall"} <= set(result.samples)
-    assert "stall" in result.samples or "answered no image" in result.notes["stall"]
-    assert set(result.notes) <= {"stall"}  # counting chunks would have noted short streams
+    assert set(workloads.SMALL_WORKLOADS) <= set(result.samples)
+    assert len(result.samples["stall-image"]) == workloads.STALL_IMAGES
+    assert result.notes == {}  # counting chunks would have noted short streams
     assert result.samples["accuracy"] == [1]
     assert result.prompt_tokens == 80
     catalogue = [request for request in sent if request["max_tokens"] == workloads.CATALOGUE_TOKENS]
