@@ -1,7 +1,9 @@
 """Decoders with random weights, their Transformers twins, and a driver that feeds any runner."""
 
 import dataclasses
+import hashlib
 import itertools
+from pathlib import Path
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -43,7 +45,8 @@ class RandomFamily:
 
     def __init__(self, spec):
         self.decoder = spec
-        self.checkpoint = SimpleNamespace(fingerprint="random", holds_only_ir=False)
+        fingerprint = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
+        self.checkpoint = SimpleNamespace(fingerprint=fingerprint, holds_only_ir=False)
 
     def decoder_weights(self):
         spec, random = self.decoder, np.random.default_rng(0)

@@ -147,5 +147,9 @@ def reference_logits(family, prompt):
     return linear(norm(spec.norm, hidden, "norm"), "embed_tokens" if spec.tied_head else "lm_head")
 
 
+def row_errors(actual, expected):
+    return np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+
+
 def worst_row_error(actual, expected):
-    return (np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)).max()
+    return row_errors(actual, expected).max()

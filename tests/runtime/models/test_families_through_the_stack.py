@@ -9,8 +9,12 @@ import pytest
 from openai import OpenAI
 from PIL import Image
 
+from intarsia_vision.encoders import open_encoder
+from intarsia_worker.runners import open_runner
+from testbed.building import building_in_process
 from testbed.stack import TORCH_FP32, Stack
 from testbed.tiny_models import FAMILIES, tiny_checkpoint
+from testbed.vision import tiny_family, tiny_settings
 from tests.runtime.models.helpers import agree, answer_of, assert_agree, picture, png, submit, turn
 from tests.support import oracle
 
@@ -50,12 +54,21 @@ def runner_for(family, backend):
     return "torch" if family == "qwen3_5" else backend  # OpenVINO has no recurrent layers
 
 
+def export_here(name):
+    """For the stacks to find, since this process has already imported what an export needs."""
+    family, settings = tiny_family(name), tiny_settings(name, precision="fp32", kv_cache_mb=16)
+    with building_in_process():
+        open_encoder(family, settings)
+        open_runner(family, settings)
+
+
 class TestEachFamily:
     @pytest.fixture(scope="class", params=FAMILIES)
     @staticmethod
     def stacks(request):
-        """Both at once, since each spends its start in one process: an import, or an export."""
+        """Both at once, since each spends its start in one process, importing Torch."""
         model, stacks = tiny_checkpoint(request.param), {}
+        export_here(request.param)
         with ExitStack() as cleanup:
             for backend, encoder in PAIRINGS:
                 stack = Stack(

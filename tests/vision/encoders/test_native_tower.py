@@ -25,14 +25,17 @@ from intarsia_vision.encoders.native import NativeEncoder
 from intarsia_vision.encoders.native.numpy_tower import NumpyTower
 from intarsia_vision.encoders.native.pieces import piece_of
 from testbed.tiny_models import FAMILIES, tiny_checkpoint
-from tests.runtime.kernels.native_reference import worst_row_error
+from tests.runtime.kernels.native_reference import row_errors, worst_row_error
 from tests.runtime.models.helpers import embed, open_model, picture, torch_tower
 from tests.support import oracle
+from tests.support.dequantised import in_int8
 
 pytestmark = pytest.mark.skipif(not host_targets(), reason="this CPU cannot run the native kernels")
 
-DISTANCE = 0.08  # of the worst row from the oracle's, relative to its length. docs/cpu-kernels.md states it.
-RESAMPLED_DISTANCE = 0.12  # Qwen-VL's rows come out of attention alone, with no residual stream
+DISTANCE = 0.08  # of the worst row from fp32, relative to its length
+# From an oracle with the kernels' rounded weights. docs/cpu-kernels.md states these.
+MEAN_ROW, WORST_ROW = 0.035, 0.06
+WORST_RESAMPLED_ROW = 0.1  # Qwen-VL's rows come out of attention alone, with no residual stream
 SIZES = [(161, 184), (1, 1), (20, 700), (330, 270)]
 # Published head sizes, and widths that are not whole groups.
 RAGGED = {
@@ -77,11 +80,13 @@ def reconfigured(name, tmp_path, vision=None, **settings):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_description_gives_the_oracles_rows_and_the_kernels_stay_near_them(name):
     family, encoder = opened(tiny_checkpoint(name))
-    limit = RESAMPLED_DISTANCE if name == "qwen_vl" else DISTANCE
+    rounded = in_int8(oracle.load(tiny_checkpoint(name)))
     for size in SIZES:
         expected = oracle.load(tiny_checkpoint(name)).embed(picture(*size))
         np.testing.assert_allclose(embed(family, numpy_tower(family), picture(*size)), expected, atol=2e-4)
-        assert worst_row_error(embed(family, encoder.run, picture(*size)), expected) < limit, size
+        errors = row_errors(embed(family, encoder.run, picture(*size)), rounded.embed(picture(*size)))
+        assert errors.mean() < MEAN_ROW, size
+        assert errors.max() < (WORST_RESAMPLED_ROW if name == "qwen_vl" else WORST_ROW), size
     assert worst_row_error(embed(family, encoder.run, picture(*size, seed=1)), expected) > 3 * DISTANCE
 
 
@@ -153,15 +158,21 @@ def test_outliers_in_the_last_blocks_cost_little(tmp_path):
         tensor("blocks.1.mlp.linear_fc2.weight")[[3, 40], 7] = 50
         tensor("blocks.2.attn.qkv.bias")[64 + 7] = 100
 
-    family, encoder = opened(edited("qwen3_vl", tmp_path, plant))
-    inputs, tower, peaks = stack_inputs(family, [sample_pixels(384, 320)]), build_tower(family), []
-    last_block = tower.layers[-2]
+    folder = edited("qwen3_vl", tmp_path, plant)
+    family, peaks, units = open_model(folder), [], []
+    inputs, tower = stack_inputs(family, [sample_pixels(384, 320)]), build_tower(family)
+    _, planted_block, last_block = (layer for layer in tower.layers if hasattr(layer, "attention"))
+    planted_block.mlp.up.register_forward_hook(lambda _, x, out: units.append(out[0, :, 7].numpy()))
     last_block.register_forward_pre_hook(lambda _, x: peaks.append(x[0][0].abs().amax(1)))
     expected = tower(*map(torch.from_numpy, inputs.values())).numpy()
     assert peaks[0].max() > 200 * peaks[0].median()
-    errors = np.linalg.norm(encoder.run(inputs) - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
-    # The planted unit magnifies any rounding in a patch at its threshold, so a few rows are far off.
-    assert np.median(errors) < DISTANCE / 2 and np.quantile(errors, 0.95) < DISTANCE
+    # The planted unit magnifies any rounding in a patch at its threshold. Every other row must be near.
+    at_threshold = (np.abs(units[0]) < 20).reshape(-1, 4).any(1)
+    assert at_threshold.mean() < 0.15
+    for target in host_targets():
+        [errors] = row_errors(opened(folder, target=target)[1].run(inputs), expected)
+        assert np.median(errors) < DISTANCE / 2 and np.quantile(errors, 0.95) < 0.065
+        assert errors[~at_threshold].max() < 0.09, target.name  # 0.071 on AVX2
 
 
 def test_outliers_that_int8_cannot_hold_fail_the_self_check_and_another_encoder_serves(tmp_path, monkeypatch):

@@ -6,21 +6,13 @@ from intarsia.errors import ConfigError
 from intarsia.settings import load_settings
 from intarsia_runtime.devices import resolve_device
 from intarsia_runtime.openvino_runtime import check_openvino_device, import_openvino
-
-
-@pytest.fixture(scope="session")
-def runner_cache(tmp_path_factory):
-    return tmp_path_factory.mktemp("runner-cache")
+from testbed.building import building_in_process
 
 
 @pytest.fixture
-def exports_in_process(monkeypatch):
-    """The real builder without its subprocess, in which importing torch takes most of the time."""
-
-    def run(kind, builder, folder, arguments):
-        resolve_name(builder)(folder, *arguments)
-
-    monkeypatch.setattr("intarsia_runtime.artifacts._run_in_subprocess", run)
+def exports_in_process():
+    with building_in_process():
+        yield
 
 
 @pytest.fixture

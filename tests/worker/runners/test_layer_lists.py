@@ -10,6 +10,7 @@ from intarsia_runtime.models.layers import RmsNorm, SwiGlu
 from intarsia_worker.runners import open_runner
 from testbed.random_decoder import Driver, Stream
 from tests.runtime.kernels.native_reference import Prompt, RandomDecoder, reference_logits, worst_row_error
+from tests.support.dequantised import DequantisedFamily
 
 needs_kernels = pytest.mark.skipif(not host_targets(), reason="this CPU cannot run the native kernels")
 
@@ -17,7 +18,7 @@ needs_kernels = pytest.mark.skipif(not host_targets(), reason="this CPU cannot r
 @pytest.mark.parametrize(
     ("backend", "precision", "tolerance"),
     [
-        pytest.param("native", "int8", 0.05, marks=needs_kernels),
+        pytest.param("native", "int8", 0.03, marks=needs_kernels),
         ("torch", "fp32", 1e-4),
         pytest.param("openvino", "fp32", 1e-4, marks=pytest.mark.slow),
     ],
@@ -34,7 +35,8 @@ def test_layers_may_differ_in_their_mlps_and_norms(backend, precision, tolerance
     spec = family.decoder = replace(family.decoder, layers=layers, norm=RmsNorm(2.0))
     stream = Stream.random(spec, 40, 0)
     expected = reference_logits(
-        family, Prompt(stream.token_ids, [], stream.features[:0], stream.angles, stream.scales, [])
+        DequantisedFamily(family, precision) if backend == "native" else family,
+        Prompt(stream.token_ids, [], stream.features[:0], stream.angles, stream.scales, []),
     )
     settings = Settings(device="cpu", backend=backend, precision=precision, kv_cache_mb=16)
     driver = Driver(open_runner(family, settings))

@@ -19,18 +19,21 @@ from tests.runtime.kernels.native_reference import (
     reference_logits,
     worst_row_error,
 )
+from tests.support.dequantised import DequantisedFamily
 
 pytestmark = pytest.mark.skipif(not host_targets(), reason="this CPU cannot run the native kernels")
 
 ONE_KV_HEAD = {"num_heads": 7, "num_kv_heads": 1, "head_size": 128, "qkv_bias": True, "tied_head": True}
-INT8_ERROR = 0.05
-# Random weights have no slack, so two layers of them suffer far more from rounding than a trained model does.
-ERRORS = {"int8": INT8_ERROR, "int4": 0.35}
-each_precision = pytest.mark.parametrize("precision", ERRORS)
+ERROR = 0.045  # of the worst row, from fp32 on the same rounded weights. AVX2 has 0.037, and VNNI less.
+each_precision = pytest.mark.parametrize("precision", ["int8", "int4"])
 
 
 def open_native(family, threads=2, target=None, **settings):
     return NativeRunner(family, Settings(threads=threads, kv_cache_mb=16, **settings), target)
+
+
+def expected_logits(family, prompt, precision="int8"):
+    return reference_logits(DequantisedFamily(family, precision), prompt)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +58,17 @@ def test_prefill_and_decode_match_fp32(shape, precision):
     runner, prompt = open_native(family, precision=precision), random_prompt(family.decoder, 110, 1, range(9))
     edges = [0, 101, 102, 103, 110]
     logits = [runner.logits(batch_of((prompt, *edges[i : i + 2]))).copy() for i in range(4)]
-    assert worst_row_error(np.concatenate(logits), reference_logits(family, prompt)) < ERRORS[precision]
+    assert worst_row_error(np.concatenate(logits), expected_logits(family, prompt, precision)) < ERROR
+
+
+@pytest.mark.parametrize(("precision", "most"), [("int8", 0.035), ("int4", 0.28)])
+def test_what_rounding_the_weights_costs(precision, most):
+    """Random weights have no slack, so they suffer far more than a trained model does."""
+    family = RandomDecoder()
+    prompt = random_prompt(family.decoder, 110, 1, range(9))
+    assert (
+        worst_row_error(expected_logits(family, prompt, precision), reference_logits(family, prompt)) < most
+    )
 
 
 @pytest.mark.parametrize("kv_precision", ["f16", "u8"])
@@ -65,7 +78,7 @@ def test_a_long_prompt_matches_fp32_and_is_the_same_when_tasks_share_its_keys(sh
     prompt = random_prompt(family.decoder, 1100, 2, range(70))
     whole, split = (open_native(family, threads, kv_precision=kv_precision) for threads in (1, 8))
     expected = whole.logits(batch_of((prompt, 0, 1100)))
-    assert worst_row_error(expected, reference_logits(family, prompt)) < INT8_ERROR
+    assert worst_row_error(expected, expected_logits(family, prompt)) < ERROR
     edges = [0, 500, 511, 512, 513, 1020, 1030, 1031, 1100]
     logits = [split.logits(batch_of((prompt, *pair))).copy() for pair in pairwise(edges)]
     np.testing.assert_array_equal(np.concatenate(logits), expected)
@@ -94,7 +107,7 @@ def test_every_instruction_set_of_this_cpu_matches_fp32_and_its_own_kind_exactly
     first_of_kind = {}
     for target in targets:
         logits = open_native(family, target=target, precision=precision).logits(batch_of((prompt, 0, 47)))
-        assert worst_row_error(logits, reference_logits(family, prompt)) < ERRORS[precision], target
+        assert worst_row_error(logits, expected_logits(family, prompt, precision)) < ERROR, target
         np.testing.assert_array_equal(
             logits, first_of_kind.setdefault(target.dot == "madd", logits), target.name
         )

@@ -21,9 +21,9 @@ FAMILY = RandomFamily(SPECS["grouped"])
 
 
 @pytest.fixture
-def open_with(runner_cache, exports_in_process):
+def open_with(exports_in_process):
     def opener(family=FAMILY, **values):
-        return open_runner(family, load_settings(**{"device": "cpu", "cache_dir": runner_cache} | values))
+        return open_runner(family, load_settings(**{"device": "cpu"} | values))
 
     return opener
 

@@ -39,9 +39,9 @@ def exports(tmp_path_factory):
 
 
 @pytest.fixture
-def opened(runner_cache, exports_in_process):
+def opened(exports_in_process):
     def load(folder, **values):
-        defaults = {"precision": "fp32", "device": "cpu", "cache_dir": runner_cache}
+        defaults = {"precision": "fp32", "device": "cpu"}
         settings = load_settings(model=str(folder), **defaults | values)
         return load_family(settings), settings
 

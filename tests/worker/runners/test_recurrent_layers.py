@@ -50,8 +50,8 @@ def case(shape, backend, precision, tolerance, marks=(), **settings):
 CASES = [
     *(case(shape, "torch", "fp32", 2e-4, threads=1) for shape in SHAPES),
     case("tiny", "torch", "bf16", 0.1, threads=1),
-    # Four layers of random weights are off by 0.05 in a usual row. test_delta_net_kernels.py is exact.
-    *(case(shape, "native", "int8", 0.2) for shape in SHAPES),
+    # On the same rounded weights, the worst row is 0.10 off. test_delta_net_kernels.py is exact.
+    *(case(shape, "native", precision, 0.14) for shape in SHAPES for precision in ("int8", "int4")),
     *(
         case("published", "torch", precision, tolerance, pytest.mark.gpu, device=device, graphs=graphs)
         for device in ("cuda", "xpu", "kunlun")
@@ -66,7 +66,12 @@ def family_of(shape):
 
 
 @cache
-def twin_of(shape):
+def twin_of(shape, native_precision=None):
+    """For the native kernels, it has their rounded weights."""
+    if native_precision:
+        from tests.support.dequantised import dequantised_decoder  # late, since the GPU check has no LLVM
+
+        return dequantised_decoder(twin_of(shape), family_of(shape), native_precision)
     folder = family_of(shape).checkpoint.folder
     return transformers.Qwen3_5ForConditionalGeneration.from_pretrained(folder, dtype=torch.float32)
 
@@ -89,7 +94,7 @@ class Bench(Driver):
         return replace(stream, angles=angles, scales=np.ones(length, np.float32))
 
     def expected(self, stream):
-        twin = twin_of(self.shape)
+        twin = twin_of(self.shape, self.runner.precision if self.runner.name == "native" else None)
         with torch.no_grad():
             embeds = twin.get_input_embeddings()(torch.from_numpy(stream.token_ids))
             embeds[stream.is_image] = torch.from_numpy(stream.features[stream.is_image])
@@ -110,10 +115,7 @@ def positions(length):
 def bench(request, needs_device):
     shape, settings, tolerance = request.param
     needs_device(**dict(settings))
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield Bench(runner_of(shape, settings), shape, tolerance)
-    torch.set_num_threads(threads)
+    return Bench(runner_of(shape, settings), shape, tolerance)
 
 
 def test_any_chunks_of_several_sequences_give_the_logits_of_one_pass(bench):

@@ -34,12 +34,12 @@ def test_no_bit_depends_on_the_batch_the_chunks_the_saves_or_the_threads(threads
         np.testing.assert_array_equal(bench.run(*((streams[i], n) for i, n in counts.items())), wanted)
 
 
-def test_int4_stays_as_near_as_random_weights_allow_and_does_not_drift():
+def test_int4_stays_near_transformers_on_the_same_weights_and_does_not_drift():
     bench = open_native(2, "int4")
     stream = bench.stream(400, 0)
     expected = bench.expected(stream)
     errors = np.linalg.norm(bench.run((stream, 400)) - expected, axis=1) / np.linalg.norm(expected, axis=1)
-    assert errors[:100].mean() < 0.45 and errors[300:].mean() < 0.45
+    assert errors[:100].mean() < 0.055 and errors[300:].mean() < 0.055  # 0.045 on AVX2
 
 
 @pytest.mark.slow

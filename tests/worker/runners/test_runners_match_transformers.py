@@ -35,6 +35,8 @@ CASES = [
     case("biased", "openvino", "bf16", 0.08),
     case("deepstack", "openvino", "int8", 0.1),
     case("biased", "openvino", "int4", 0.8),
+    # From the same rounded weights. The worst row is 0.09 off on AVX2, and 0.06 with VNNI.
+    *(case(spec, "native", precision, 0.12) for spec in SPECS for precision in ("int8", "int4")),
     *(
         case(spec, "torch", precision, tolerance, device=device, graphs=graphs, **ON_HARDWARE)
         for device in ("cuda", "xpu", "kunlun")
@@ -51,15 +53,19 @@ CASES = [
 
 
 @functools.cache
-def twin_of(spec):
-    return transformers_twin(RandomFamily(SPECS[spec]))
+def twin_of(spec, native_precision):
+    """For the native kernels, it has their rounded weights."""
+    family = RandomFamily(SPECS[spec])
+    if native_precision:
+        from tests.support.dequantised import DequantisedFamily  # late, since the GPU check has no LLVM
+
+        family = DequantisedFamily(family, native_precision)
+    return transformers_twin(family)
 
 
 @functools.cache
-def runner_of(spec, settings, static, cache_dir):
-    runner = open_runner(
-        RandomFamily(SPECS[spec]), load_settings(kv_cache_mb=32, cache_dir=cache_dir, **dict(settings))
-    )
+def runner_of(spec, settings, static):
+    runner = open_runner(RandomFamily(SPECS[spec]), load_settings(kv_cache_mb=32, **dict(settings)))
     if static:
         runner.use_static_decode()
     return runner
@@ -68,7 +74,8 @@ def runner_of(spec, settings, static, cache_dir):
 class Bench(Driver):
     def __init__(self, runner, spec, tolerance):
         super().__init__(runner)
-        self.spec, self.twin, self.tolerance = SPECS[spec], twin_of(spec), tolerance
+        self.spec, self.tolerance = SPECS[spec], tolerance
+        self.twin = twin_of(spec, runner.precision if runner.name == "native" else None)
 
     def stream(self, length, seed, image=range(0)):
         return Stream.random(self.spec, length, seed, image)
@@ -84,10 +91,10 @@ class Bench(Driver):
 
 
 @pytest.fixture(params=CASES)
-def bench(request, runner_cache, needs_device, exports_in_process):
+def bench(request, needs_device, exports_in_process):
     spec, settings, static, tolerance = request.param
     needs_device(**dict(settings))
-    return Bench(runner_of(spec, settings, static, runner_cache), spec, tolerance)
+    return Bench(runner_of(spec, settings, static), spec, tolerance)
 
 
 def test_any_chunks_give_the_logits_of_one_pass(bench):
