@@ -29,8 +29,8 @@ class TowerWeights:
         def read(name: str, *inputs: int) -> FloatArray:
             if part.third is None:
                 return self._read(name, part.outputs, *inputs)
-            thirds = self._read(name, 3 * part.outputs, *inputs).reshape(part.turns, 3, -1)
-            return thirds[:, part.third].reshape(part.outputs, *inputs)
+            thirds = self._stored(name, 3 * part.outputs, *inputs).reshape(part.turns, 3, -1)
+            return thirds[:, part.third].reshape(part.outputs, *inputs).astype(np.float32)
 
         if part.transposed:
             weights = self._read(part.weight, part.inputs, part.outputs).T
@@ -81,6 +81,9 @@ class TowerWeights:
         return (queries + self.table(replace(part.positions, stretched_to=0), width)) @ weights.T + bias
 
     def _read(self, name: str, *shape: int) -> FloatArray:
+        return self._stored(name, *shape).astype(np.float32)
+
+    def _stored(self, name: str, *shape: int) -> NDArray[Any]:
         if name not in self._tensors:  # with the rest of its layer, since a pickle opens slowly
             self._tensors = dict(self._checkpoint.tensors(_AFTER_LAYER.sub("", name)))
         if name not in self._tensors:
@@ -90,7 +93,7 @@ class TowerWeights:
                 f"{name} in {self._folder} has the shape {list(tensor.shape)}, "
                 f"but config.json implies {list(shape)}"
             )
-        return tensor.astype(np.float32)
+        return tensor
 
 
 def by_cell(grid: NDArray[Any], cell: int) -> NDArray[Any]:

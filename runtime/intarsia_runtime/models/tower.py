@@ -79,9 +79,8 @@ class _Parts:
             layer.bias = self.parameter(bias)
         return layer
 
-    def linear(self, *parts: Linear) -> nn.Linear:
-        """One product, with the parts' outputs side by side."""
-        return self.affine(*map(np.concatenate, zip(*map(self.weights.linear, parts), strict=True)))
+    def linear(self, part: Linear) -> nn.Linear:
+        return self.affine(*self.weights.linear(part))
 
     def projection(self, part: Linear | Mlp | GatedMlp) -> nn.Module:
         return self.linear(part) if isinstance(part, Linear) else _Mlp(part, self)
@@ -211,7 +210,7 @@ class _Attention(nn.Module):
                 inputs["window_patches"].flatten(),
                 (-1, part.window, part.num_heads, part.head_size),
             )
-            query, key, value = (x.index_select(1, members).reshape(shape) for x in (query, key, value))
+            query, key, value = (x[0].index_select(0, members).reshape(shape) for x in (query, key, value))
             mask = inputs["window_mask"].to(query.dtype)[:, None, None]
         query, key, value = (heads.transpose(1, 2) for heads in (query, key, value))
         if self.plain:
@@ -222,7 +221,7 @@ class _Attention(nn.Module):
             mixed = functional.scaled_dot_product_attention(query, key, value, mask)
         mixed = mixed.transpose(1, 2).flatten(2)
         if part.window:
-            mixed = mixed.reshape(1, -1, part.out.inputs).index_select(1, inputs["patch_slots"])
+            mixed = mixed.reshape(-1, part.out.inputs).index_select(0, inputs["patch_slots"])[None]
         output: Tensor = self.out(mixed)
         return output
 
@@ -233,7 +232,10 @@ class _Block(nn.Module):
         attention = part.attention
         self.shape = (*_rows(parts.spec.patches.rows), 3 * attention.num_heads, attention.head_size)
         self.attention_norm, self.mlp_norm = _Norm(part.attention_norm, parts), _Norm(part.mlp_norm, parts)
-        self.qkv = parts.linear(attention.query, attention.key, attention.value)
+        weights, biases = zip(
+            *map(parts.weights.linear, (attention.query, attention.key, attention.value)), strict=True
+        )
+        self.qkv = parts.affine(np.concatenate(weights), np.concatenate(biases))
         self.attention, self.mlp = _Attention(attention, parts), _Mlp(part.mlp, parts)
 
     def forward(self, x: Tensor, inputs: Inputs) -> Tensor:
@@ -248,13 +250,13 @@ class _Merger(nn.Module):
         patches, first = parts.spec.patches, part.projection
         width = (first if isinstance(first, Linear) else first.up).inputs
         self.shape = (*_rows(patches.rows // patches.cell**2), width)
-        norm = _Norm(part.norm, parts) if part.norm else nn.Identity()
-        of_cells = part.norm and part.norm.size == width
-        self.patch_norm, self.cell_norm = (nn.Identity(), norm) if of_cells else (norm, nn.Identity())
+        self.norm = _Norm(part.norm, parts) if part.norm else nn.Identity()
+        self.norms_cells = part.norm is not None and part.norm.size == width
         self.projection = parts.projection(part.projection)
 
     def forward(self, x: Tensor) -> Tensor:
-        rows: Tensor = self.projection(self.cell_norm(self.patch_norm(x).reshape(self.shape)))
+        cells = self.norm(x.reshape(self.shape)) if self.norms_cells else self.norm(x).reshape(self.shape)
+        rows: Tensor = self.projection(cells)
         return rows
 
 
