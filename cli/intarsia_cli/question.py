@@ -4,22 +4,19 @@ import asyncio
 import io
 import json
 import logging
-import re
 import sys
 from collections.abc import Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
-from ipaddress import IPv6Address
-from typing import IO
-from urllib.parse import urlsplit
 
 from google.protobuf.message import Message
 
 from intarsia.client.arguments import SubmitOptions, build_submission
-from intarsia.errors import IntarsiaError, InvalidRequest
-from intarsia.jobs.builder import JobBuilder, Submission, url_scheme
+from intarsia.errors import IntarsiaError
+from intarsia.jobs.builder import JobBuilder, Submission
 from intarsia.jobs.results import Result
 from intarsia.settings import Settings
+from intarsia_pipelines.runs.arguments import hosts_of
 from intarsia_pipelines.runs.fleet_watch import require_fleet, served_model, while_served
 from intarsia_pipelines.runs.fleets import Queue, names_fleet, open_fleet
 from intarsia_stack.supervisor import local_stack
@@ -37,23 +34,6 @@ class Question:
 
     def submission(self, settings: Settings, model: str) -> Submission:
         return build_submission(JobBuilder(settings, model), self.text, self.images, self.options)
-
-
-def read_schema(file: IO[bytes]) -> str:
-    try:
-        return json.dumps(json.loads(file.read()))  # from bytes, it takes UTF-16 and byte order marks too
-    except (ValueError, RecursionError) as error:
-        raise InvalidRequest(f"{file.name} is not JSON: {error}") from None
-
-
-def hosts_of(images: Sequence[str]) -> list[str]:
-    """The user typed these, so they are allowed even if private. Where they redirect to is not."""
-    hosts = []
-    for image in images:
-        with suppress(ValueError):  # the vision service reports a malformed URL
-            if url_scheme(image) in ("http", "https") and (host := urlsplit(image.strip()).hostname):
-                hosts += [host] if re.fullmatch(r"[\w.-]+", host) else [str(IPv6Address(host))]
-    return hosts
 
 
 async def answer(question: Question, settings: Settings, as_json: bool) -> None:

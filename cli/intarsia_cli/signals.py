@@ -1,7 +1,8 @@
-"""Runs a command's coroutine so that a signal unwinds it in order."""
+"""Makes a signal unwind a command in order, and end it with the shell's status for that signal."""
 
 import asyncio
 import signal
+import sys
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
@@ -10,8 +11,19 @@ import uvloop
 T = TypeVar("T")
 
 
+def _stop_signals() -> list[int]:
+    is_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([] if is_nohup else [signal.SIGHUP])]
+
+
+def exit_on_signal() -> None:
+    """For a command that blocks."""
+    for number in _stop_signals():
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+
+
 def run_until_signal(work: Coroutine[Any, Any, T]) -> T:
-    """Each SIGINT, SIGTERM or SIGHUP cancels `work`. If it ends so, exit with the shell's status for that."""
+    """Each signal cancels `work`."""
     received: list[int] = []
 
     async def guarded() -> T:
@@ -22,9 +34,8 @@ def run_until_signal(work: Coroutine[Any, Any, T]) -> T:
             received.append(number)
             task.cancel()
 
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                asyncio.get_running_loop().add_signal_handler(number, cancel, number)
+        for number in _stop_signals():
+            asyncio.get_running_loop().add_signal_handler(number, cancel, number)
         return await work
 
     try:

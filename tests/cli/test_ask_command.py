@@ -10,8 +10,8 @@ import pytest
 
 from intarsia.errors import Unavailable
 from intarsia.settings import load_settings
-from intarsia_cli.question import hosts_of
 from intarsia_pipelines.runs import fleet_watch
+from intarsia_pipelines.runs.arguments import hosts_of
 from intarsia_pipelines.runs.fleets import open_fleet
 from intarsia_stack.processes import free_port
 from tests.cli.commands import SAMPLE, run, running, the_one_line, tiny_flags

@@ -26,9 +26,8 @@ from intarsia.transport.connections import queue_redis
 from intarsia.transport.fleet import Announcer
 from intarsia.v1.common_pb2 import PRIORITY_BATCH
 from intarsia.v1.jobs_pb2 import Job, Message, Part, Sampling
-from intarsia_pipelines.catalogues.run import run_batch
+from intarsia_cli.summaries import run_batch, run_convert
 from intarsia_pipelines.documents.options import Options
-from intarsia_pipelines.documents.run import run_convert
 from intarsia_pipelines.runs import server_queue
 from intarsia_pipelines.runs.fleets import open_fleet
 from intarsia_stack.processes import Nursery, free_port

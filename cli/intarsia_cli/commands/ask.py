@@ -46,8 +46,9 @@ def ask(
 
     The answer streams to stdout. A stack is started for it, unless --server or --redis-url names one.
     """
-    from intarsia_cli.question import Question, answer, read_schema
+    from intarsia_cli.question import Question, answer
     from intarsia_cli.signals import run_until_signal
+    from intarsia_pipelines.runs.arguments import read_schema
 
     options["json_schema"] = read_schema(schema) if schema else None
     given: Any = {name: value for name, value in options.items() if value is not None}

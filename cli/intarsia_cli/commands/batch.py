@@ -88,11 +88,13 @@ def batch(settings: Settings, html: str | None, schema: IO[bytes] | None, **give
     INPUT is a folder, a glob, a list of paths or URLs, a CSV, TSV, XLSX or JSONL table, or an OpenAI batch
     file. The same command resumes a run that was stopped. The exit status is 3 if some rows failed.
     """
-    from intarsia_cli.question import read_schema
+    from intarsia_cli.signals import exit_on_signal
+    from intarsia_cli.summaries import run_batch
     from intarsia_pipelines.catalogues.options import Options
-    from intarsia_pipelines.catalogues.run import run_batch
+    from intarsia_pipelines.runs.arguments import read_schema
 
     if html is not None:
         given["html"] = Path(html) if html else given["out"].with_suffix(".html")
     given["schema"] = read_schema(schema) if schema else None
+    exit_on_signal()
     return run_batch(Options(**{name: value for name, value in given.items() if value is not None}), settings)

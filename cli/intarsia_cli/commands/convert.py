@@ -43,7 +43,9 @@ def convert(settings: Settings, **given: Any) -> int:
     was stopped, and later reads only what is new. The exit status is 3 if a file failed, or a page was cut,
     looped or unreadable.
     """
-    from intarsia_pipelines.documents.run import run_convert
+    from intarsia_cli.signals import exit_on_signal
+    from intarsia_cli.summaries import run_convert
 
     options = Options(**{name: value for name, value in given.items() if value is not None})
+    exit_on_signal()
     return run_convert(options, settings)

@@ -7,24 +7,25 @@ from intarsia.errors import InvalidRequest, Unavailable
 from intarsia.jobs.builder import Submission
 from intarsia.jobs.results import Result
 from intarsia_pipelines.catalogues.field_questions import FieldQuestions, log_likelihood
+from intarsia_pipelines.results import Progress
+from intarsia_pipelines.runs.blocking import Emit
 from intarsia_pipelines.runs.feeder import MAX_DELAY, TRIES, Feeder
 from intarsia_pipelines.runs.fleets import Queue
 from intarsia_pipelines.runs.journal import Answer, Entry, Journal
-from intarsia_pipelines.runs.progress import Tally
 
 GROUP_BYTES = 32 * 2**20  # each job carries the file, and a group is sent in one piece
 
 
 class FieldFeeder(Feeder):
-    def __init__(self, queue: Queue, journal: Journal, questions: FieldQuestions, tally: Tally) -> None:
-        super().__init__(queue, journal, tally)
+    def __init__(self, queue: Queue, journal: Journal, questions: FieldQuestions, progress: Progress) -> None:
+        super().__init__(queue, journal, progress)
         self._questions = questions
 
-    async def run(self, entries: Iterable[Entry], window: int) -> None:
+    async def run(self, entries: Iterable[Entry], window: int, emit: Emit[Entry]) -> None:
         for number, jobs in self._questions.baseline_jobs().items():
             self._questions.baselines[number] = await self._baseline(jobs)
-        self._tally.pieces = self._tally.cached_pieces = 0  # the blank image is none of the user's
-        await super().run(entries, window)
+        self.progress.pieces = self.progress.cached_pieces = 0  # the blank image is none of the user's
+        await super().run(entries, window, emit)
 
     async def _baseline(self, jobs: list[Submission]) -> list[float]:
         """No row can be answered without it, so its error ends the run."""
@@ -44,7 +45,6 @@ class FieldFeeder(Feeder):
                     except InvalidRequest as error:
                         for number in self._unanswered(entry):
                             self._record(entry, number, self._questions.failure(entry.row, error))
-        self._tally.add_row(entry.answers.values())
 
     async def _send(self, entry: Entry, attempt: int, tasks: asyncio.TaskGroup) -> None:
         """Jobs are followed as soon as they are in, since a result can expire while the queue is full."""

@@ -30,9 +30,9 @@ from intarsia_media.fetching.fetcher import Fetcher
 from intarsia_pipelines.catalogues.options import Options
 from intarsia_pipelines.catalogues.outputs import open_text
 from intarsia_pipelines.catalogues.questions import Questions, error_of
+from intarsia_pipelines.results import Progress
 from intarsia_pipelines.runs.files import read_image
 from intarsia_pipelines.runs.journal import Entry
-from intarsia_pipelines.runs.progress import Tally
 from intarsia_pipelines.runs.rows import Row, cell_text
 
 MAX_ROWS = 20_000  # of answered rows, and as many of failed ones; a browser holds them all
@@ -47,10 +47,10 @@ class Gallery:
         self._questions, self._options, self._settings = questions, options, settings
         self._fetcher, self._decoder = Fetcher(settings), ImageDecoder(settings)
 
-    async def write(self, path: Path, entries: Iterable[Entry], tally: Tally) -> None:
+    async def write(self, path: Path, entries: Iterable[Entry], progress: Progress) -> None:
         """The pictures come last, so that the page works while a browser is still reading them."""
-        summary = f"{tally.total:,} rows, {tally.failed:,} failed · {self._settings.model}"
-        if max(tally.failed, tally.total - tally.failed) > MAX_ROWS:
+        summary = f"{progress.total:,} rows, {progress.failed:,} failed · {self._settings.model}"
+        if max(progress.failed, progress.total - progress.failed) > MAX_ROWS:
             summary += f" · only the first {MAX_ROWS:,} answered and {MAX_ROWS:,} failed rows are here"
         page, style, script = (
             Path(__file__).with_suffix(suffix).read_text("utf-8") for suffix in (".html", ".css", ".js")
@@ -61,7 +61,7 @@ class Gallery:
             style=style,
             script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         )
-        side = min(max(math.isqrt(PIXELS // max(tally.total, 1)), LEAST_SIDE), MOST_SIDE)
+        side = min(max(math.isqrt(PIXELS // max(progress.total, 1)), LEAST_SIDE), MOST_SIDE)
         shown = _within_limit(entries)
         try:
             with open_text(path) as file, tempfile.TemporaryFile("w+", dir=path.parent) as pictures:

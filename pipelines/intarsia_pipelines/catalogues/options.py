@@ -2,6 +2,11 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveFloat
+
+from intarsia_pipelines.runs.option_types import Count, Dpi, PageRanges
 
 
 @dataclass(frozen=True)
@@ -20,21 +25,21 @@ class Options:
     prompts: tuple[str, ...] = ()
     schema: str | None = None  # JSON
     per_field: bool = False
-    detail: str = "auto"
-    max_pixels: int = 0
-    max_tokens: int = 1024
+    detail: Literal["auto", "low", "high", "original"] = "auto"
+    max_pixels: Annotated[int, Field(ge=1, lt=2**32)] = 0
+    max_tokens: Count = 1024
     temperature: float = 0
-    seed: int | None = None
-    pages: str = ""
-    dpi: int = 0
-    fps: float = 0
-    num_frames: int = 0
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
+    pages: PageRanges = ""
+    dpi: Dpi = 0
+    fps: PositiveFloat = 0
+    num_frames: Count = 0
 
     # These convert answers as the output is written, so a change asks nothing again.
-    date_order: str | None = None
-    decimal_mark: str | None = None
+    date_order: Literal["dmy", "mdy", "ymd"] | None = None
+    decimal_mark: Literal[".", ","] | None = None
 
     retry_failed: bool = False
     update: bool = False
     overwrite: bool = False
-    window: int | None = None
+    window: Count | None = None

@@ -1,10 +1,11 @@
 """One row for each page of a PDF or a TIFF."""
 
-import asyncio
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import replace
 
+from intarsia.background import BackgroundLoop
 from intarsia.errors import ImageError
 from intarsia.jobs.videos import is_video
 from intarsia.settings import Settings
@@ -19,20 +20,20 @@ _NO_PAGES = IMAGE_SUFFIXES - {".tif", ".tiff"}
 
 def split_pages(rows: Iterable[Row], source: Source, options: Options, settings: Settings) -> Iterator[Row]:
     ranges, fetcher = parse_pages(options.pages or settings.pdf_pages), Fetcher(settings)
-    with asyncio.Runner() as runner:
+    with closing(BackgroundLoop()) as loop:
         try:
             for row in rows:
                 pages = [0]
                 if row.image and not row.error and _may_have_pages(row.image, source):
                     try:
-                        data = runner.run(read_image(source.locate(row.image), fetcher, settings))
+                        data = loop.call(read_image(source.locate(row.image), fetcher, settings))
                         if count := count_pages(data, settings):
                             pages = select_pages(ranges, count, limit=sys.maxsize)
                     except ImageError as error:
                         row.error = error.message
                 yield from (replace(row, page=page) for page in pages)
         finally:
-            runner.run(fetcher.close())
+            loop.call(fetcher.close())
 
 
 def _may_have_pages(image: str, source: Source) -> bool:

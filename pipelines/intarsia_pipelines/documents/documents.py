@@ -24,6 +24,7 @@ _MAX_STEM_BYTES = 220  # a file's name has 255, with its endings
 class Document:
     label: str  # its path, as the user spelt it
     path: Path
+    number: int = 0  # among the inputs, from 1
     name: str = ""  # the output's stem
     stamp: str = ""
     content_hash: str = ""
@@ -48,7 +49,8 @@ def find_documents(options: Options, page_ranges: str, pages: Pages, journal: Jo
     if not found:
         raise InvalidRequest(f"{', '.join(options.inputs)[:200]} has no PDFs or images")
     documents, position, ranges = list(found.values()), 1, parse_pages(page_ranges)
-    for document in documents:
+    for number, document in enumerate(documents, 1):
+        document.number = number
         try:
             num_pages = _survey(document, pages, journal)
             document.pages = sorted(set(select_pages(ranges, num_pages, sys.maxsize))) if num_pages else [0]

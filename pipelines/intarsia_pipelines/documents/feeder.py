@@ -13,10 +13,10 @@ from intarsia.v1.jobs_pb2 import Message, Part, Sampling
 from intarsia_pipelines.documents.loops import LoopWatch
 from intarsia_pipelines.documents.pages import Page, encoded
 from intarsia_pipelines.documents.recovery import Attempt, read_page
+from intarsia_pipelines.results import Progress
 from intarsia_pipelines.runs.feeder import MAX_DELAY, TRIES, Feeder
 from intarsia_pipelines.runs.fleets import Queue
 from intarsia_pipelines.runs.journal import Answer, Entry, Journal
-from intarsia_pipelines.runs.progress import Tally
 from intarsia_pipelines.runs.rows import Row
 
 
@@ -25,17 +25,16 @@ class PageFeeder(Feeder):
         self,
         queue: Queue,
         journal: Journal,
-        tally: Tally,
+        progress: Progress,
         *,
         settings: Settings,
         prompt: str,
         max_tokens: int,
         draw: Callable[[Row], Awaitable[Page]],
-        on_read: Callable[[Entry], None],
     ) -> None:
-        super().__init__(queue, journal, tally)
+        super().__init__(queue, journal, progress)
         self._settings, self._prompt, self._max_tokens = settings, prompt, max_tokens
-        self._draw, self._on_read = draw, on_read
+        self._draw = draw
 
     async def _finish_row(self, entry: Entry) -> None:
         try:
@@ -45,8 +44,6 @@ class PageFeeder(Feeder):
         except InvalidRequest as error:
             answer = Answer(error=error.message.removeprefix("image 1: "))
         self._record(entry, 0, answer)
-        self._tally.add_row([answer])
-        self._on_read(entry)
 
     async def _ask(self, key: str, page: Page, attempt: int = 1) -> Attempt:
         watch = LoopWatch(page)

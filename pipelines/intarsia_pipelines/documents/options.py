@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
+
+from intarsia_pipelines.runs.option_types import Count, Dpi, PageRanges
 
 DEFAULT_MODEL = "ibm-granite/granite-docling-258M"
 
@@ -10,11 +13,11 @@ DEFAULT_MODEL = "ibm-granite/granite-docling-258M"
 class Options:
     inputs: tuple[str, ...]
     out: Path
-    to: str = "md"
-    pages: str = ""
-    dpi: int = 0
+    to: Literal["md", "html", "json", "doctags"] = "md"
+    pages: PageRanges = ""
+    dpi: Dpi = 0
     prompt: str = ""
-    max_tokens: int = 8192
+    max_tokens: Count = 8192
     retry_failed: bool = False
     overwrite: bool = False
-    window: int | None = None
+    window: Count | None = None

@@ -10,11 +10,10 @@ from contextlib import aclosing, suppress
 from intarsia.errors import ConfigError, IntarsiaError, InvalidRequest, NotFound, QueueFull, Unavailable
 from intarsia.jobs.builder import Submission
 from intarsia.jobs.results import Result
-from intarsia_pipelines.catalogues.questions import Questions
+from intarsia_pipelines.results import Progress
+from intarsia_pipelines.runs.blocking import Emit
 from intarsia_pipelines.runs.fleets import Queue
 from intarsia_pipelines.runs.journal import Answer, Entry, Journal
-from intarsia_pipelines.runs.progress import Tally
-from intarsia_pipelines.runs.resume import start_round
 
 log = logging.getLogger(__name__)
 
@@ -26,21 +25,35 @@ CANCEL_SECONDS = 3
 CANCELS_AT_ONCE = 16  # a server may be far away
 
 
+def count_row(progress: Progress, entry: Entry) -> None:
+    outcomes = {"failed" if answer.error else answer.finish_reason for answer in entry.answers.values()}
+    progress.done += 1
+    progress.failed += "failed" in outcomes
+    progress.cut += "length" in outcomes
+
+
 class Feeder(ABC):
-    def __init__(self, queue: Queue, journal: Journal, tally: Tally) -> None:
-        self._queue, self._journal, self._tally = queue, journal, tally
+    def __init__(self, queue: Queue, journal: Journal, progress: Progress) -> None:
+        self._queue, self._journal, self.progress = queue, journal, progress
         self._round = journal.get("round")
         self._reading = asyncio.Semaphore(ROWS_READ_AT_ONCE)
         self._in_flight: set[str] = set()
         self._has_reported_full = False
 
-    async def run(self, entries: Iterable[Entry], window: int) -> None:
+    async def run(self, entries: Iterable[Entry], window: int, emit: Emit[Entry]) -> None:
         room = asyncio.Semaphore(window)
+
+        async def finish(entry: Entry) -> None:
+            await self._finish_row(entry)
+            count_row(self.progress, entry)
+            await emit(entry)
+            room.release()
+
         try:
             async with asyncio.TaskGroup() as tasks:
                 for entry in entries:
                     await room.acquire()
-                    tasks.create_task(self._finish_row(entry)).add_done_callback(lambda _: room.release())
+                    tasks.create_task(finish(entry))
         except ExceptionGroup as errors:
             first: Exception = errors
             while isinstance(first, ExceptionGroup):
@@ -48,9 +61,9 @@ class Feeder(ABC):
             raise first from None
 
     async def withdraw(self) -> None:
-        """Cancels the jobs that `run` left, so that a stopped batch stops costing."""
+        """Cancels the jobs that `run` left, so that a stopped run stops costing."""
         if self._in_flight:
-            start_round(self._journal)  # first, or a resumed run would find the cancelled jobs
+            self._journal.start_round()  # first, or a resumed run would find the cancelled jobs
             job_ids = iter(self._in_flight)
 
             async def cancel_some() -> None:
@@ -65,7 +78,7 @@ class Feeder(ABC):
 
     @abstractmethod
     async def _finish_row(self, entry: Entry) -> None:
-        """Asks, records the answers and counts the row."""
+        """Asks, and records the answers."""
 
     async def _submit(self, group: list[Submission], keys: list[str]) -> list[str]:
         # Noted first, since part of a group may be accepted by a call that then fails.
@@ -114,50 +127,10 @@ class Feeder(ABC):
             except IntarsiaError as error:
                 result.status, result.error = "failed", error
         self._in_flight.discard(job_id)
-        self._tally.pieces += result.timeline.pieces
-        self._tally.cached_pieces += result.timeline.cached_pieces
+        self.progress.pieces += result.timeline.pieces
+        self.progress.cached_pieces += result.timeline.cached_pieces
         return result
 
     def _record(self, entry: Entry, number: int, answer: Answer) -> None:
         self._journal.record(entry.key, number, answer)
         entry.answers[number] = answer
-
-
-class RowFeeder(Feeder):
-    """Asks a row's questions together."""
-
-    def __init__(self, queue: Queue, journal: Journal, questions: Questions, tally: Tally) -> None:
-        super().__init__(queue, journal, tally)
-        self._questions = questions
-
-    async def _finish_row(self, entry: Entry) -> None:
-        for attempt in range(1, TRIES + 1):
-            if not (numbers := [n for n in range(self._questions.count) if n not in entry.answers]):
-                break
-            try:
-                job_ids, blank = await self._send(entry, numbers, attempt)
-            except InvalidRequest as error:
-                for number in numbers:
-                    self._record(entry, number, self._questions.failure(entry.row, error))
-                break
-            async with asyncio.TaskGroup() as tasks:
-                for number, job_id in zip(numbers, job_ids, strict=True):
-                    tasks.create_task(self._collect(entry, number, job_id, blank, is_last=attempt == TRIES))
-        self._tally.add_row(entry.answers.values())
-
-    async def _send(self, entry: Entry, numbers: list[int], attempt: int) -> tuple[list[str], Answer]:
-        if entry.row.error:
-            raise InvalidRequest(entry.row.error)
-        async with self._reading:
-            prepared = await asyncio.to_thread(self._questions.prepare, entry.row)
-            group = {number: prepared.submissions[number] for number in numbers}
-            keys = [
-                f"{self._round}:{entry.key}:{n}:{attempt}:{job.fingerprint()}" for n, job in group.items()
-            ]
-            return await self._submit(list(group.values()), keys), prepared.blank
-
-    async def _collect(self, entry: Entry, number: int, job_id: str, blank: Answer, is_last: bool) -> None:
-        result = await self._follow(job_id)
-        if isinstance(result.error, Unavailable) and not is_last:
-            return await asyncio.sleep(MAX_DELAY)
-        return self._record(entry, number, self._questions.answer(entry.row, result, blank))

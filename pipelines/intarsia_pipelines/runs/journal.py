@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import secrets
 import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -64,6 +65,10 @@ class Journal:
     def set(self, name: str, value: Any) -> None:
         self._database.execute("REPLACE INTO facts VALUES (?, ?)", (name, json.dumps(value)))
 
+    def start_round(self) -> None:
+        """Jobs are keyed by round. Within one, a resumed run finds the jobs that it left on a fleet."""
+        self.set("round", secrets.token_hex(16))
+
     @contextmanager
     def transaction(self) -> Iterator[None]:
         self._database.execute("BEGIN")
@@ -125,10 +130,12 @@ def journal_path(out: Path) -> Path:
 
 @contextmanager
 def open_journal(path: Path) -> Iterator[Journal]:
-    """Held by one process at a time. A new journal that got no answer is removed again."""
+    """Held by one run, whose threads take turns. A new journal that got no answer is removed again."""
     is_new = not path.exists()
     try:
-        with closing(sqlite3.connect(path, timeout=0, isolation_level=None)) as database:
+        with closing(
+            sqlite3.connect(path, timeout=0, isolation_level=None, check_same_thread=False)
+        ) as database:
             _prepare(database, path)
             journal = Journal(database)
             try:

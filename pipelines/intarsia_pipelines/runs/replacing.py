@@ -1,4 +1,4 @@
-"""Replaces a file whole or not at all, and only if this batch wrote it."""
+"""Replaces a file whole or not at all, and only if this run wrote it."""
 
 import os
 import shutil
@@ -14,7 +14,7 @@ REMEMBERED_OUTPUTS = 64
 
 
 def claim(path: Path, journal: Journal, overwrite: bool, fact: str = "outputs") -> None:
-    """Raises unless `path` is free, empty, or as this batch left it. `overwrite` gives up what is there.
+    """Raises unless `path` is free, empty, or as this run left it. `overwrite` gives up what is there.
 
     The journal keeps the hashes of what was written under the name `fact`.
     """

@@ -1,17 +1,14 @@
 """The Python client, for programs with no event loop."""
 
-import asyncio
-import threading
-from collections.abc import Coroutine, Iterator, Mapping, Sequence
-from typing import Any, Self, TypeVar, Unpack
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self, Unpack
 
+from intarsia.background import BackgroundLoop
 from intarsia.client.arguments import SubmitOptions
 from intarsia.client.async_client import AsyncClient, Embedding
 from intarsia.client.images import ImageInput
 from intarsia.jobs.results import Delta, Result
 from intarsia.settings import Settings
-
-T = TypeVar("T")
 
 
 class Client:
@@ -29,9 +26,7 @@ class Client:
         self._client = AsyncClient(
             url, api_key=api_key, model=model, vision_target=vision_target, _settings=_settings
         )
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="intarsia-client", daemon=True)
-        self._thread.start()
+        self._loop = BackgroundLoop()
 
     def __enter__(self) -> Self:
         return self
@@ -45,7 +40,7 @@ class Client:
         images: Sequence[ImageInput] = (),
         **options: Unpack[SubmitOptions],
     ) -> str:
-        return self._call(self._client.submit(prompt, images, **options))
+        return self._loop.call(self._client.submit(prompt, images, **options))
 
     def stream(self, job_id: str, after: int = 0) -> Iterator[Delta]:
         # A stream left half-read is closed by the loop's own hook for asynchronous generators.
@@ -54,14 +49,14 @@ class Client:
         async def next_delta() -> Delta | None:
             return await anext(deltas, None)
 
-        while (delta := self._call(next_delta())) is not None:
+        while (delta := self._loop.call(next_delta())) is not None:
             yield delta
 
     def wait(self, job_id: str, timeout: float | None = None) -> Result:
-        return self._call(self._client.wait(job_id, timeout))
+        return self._loop.call(self._client.wait(job_id, timeout))
 
     def cancel(self, job_id: str) -> bool:
-        return self._call(self._client.cancel(job_id))
+        return self._loop.call(self._client.cancel(job_id))
 
     def embed(
         self,
@@ -74,7 +69,7 @@ class Client:
         num_frames: int = 0,
         tensors: bool = False,
     ) -> list[list[Embedding]]:
-        return self._call(
+        return self._loop.call(
             self._client.embed(
                 images,
                 detail=detail,
@@ -87,24 +82,6 @@ class Client:
         )
 
     def close(self) -> None:
-        if self._loop.is_closed():
-            return
-        self._call(self._shut_down())
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
-
-    async def _shut_down(self) -> None:
-        await self._client.close()
-        others = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in others:
-            task.cancel()
-        await asyncio.gather(*others, return_exceptions=True)
-        await self._loop.shutdown_asyncgens()
-
-    def _call(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
-        try:
-            return future.result()
-        finally:
-            future.cancel()  # after Ctrl-C
+        if not self._loop.is_closed:
+            self._loop.call(self._client.close())
+            self._loop.close()

@@ -19,7 +19,7 @@ from intarsia.settings import load_settings
 from intarsia.telemetry.metrics import Metrics
 from intarsia.transport.connections import queue_redis
 from intarsia.transport.fleet import Announcer
-from intarsia_pipelines.catalogues.run import run_batch
+from intarsia_cli.summaries import run_batch
 from testbed.redis_server import wait_until
 from testbed.vision import picture
 from tests.cli.commands import run, running, the_one_line, tiny_flags
@@ -220,8 +220,7 @@ def test_the_window_is_kept_lost_jobs_are_sent_again_and_a_vanished_fleet_ends_t
     monkeypatch.setattr("intarsia_pipelines.runs.fleet_watch.OUTAGE_SECONDS", 0)
     monkeypatch.setattr("intarsia.queue.notifier.POLL_SECONDS", 0.1)
     monkeypatch.setattr("intarsia_pipelines.runs.feeder.MAX_DELAY", 0.05)
-    # Signal handlers need the main thread.
-    monkeypatch.setattr("intarsia_pipelines.runs.feeding.run_until_signal", asyncio.run)
+    monkeypatch.setattr("intarsia_pipelines.catalogues.row_feeder.MAX_DELAY", 0.05)
     settings = load_settings(model="some/model", redis_url=redis_url, vision_target="unused")
     options = options_for(draw(tmp_path, *(f"{n}.png" for n in range(9))), out=tmp_path / "o.csv", window=3)
 

@@ -14,9 +14,9 @@ from pydantic import BaseModel, Field
 from intarsia.errors import ConfigError, InvalidRequest
 from intarsia.jobs.results import Choice, Result
 from intarsia.v1.jobs_pb2 import Logprob, Logprobs
+from intarsia_cli.summaries import run_batch
 from intarsia_pipelines.catalogues.field_questions import FieldQuestions
 from intarsia_pipelines.catalogues.fields import MAX_FIELDS, MAX_SCORED_VALUES, fields_of
-from intarsia_pipelines.catalogues.run import run_batch
 from intarsia_pipelines.runs.journal import Answer, Entry, journal_path, open_journal
 from testbed.vision import picture
 from tests.cli.commands import run, running

@@ -9,7 +9,7 @@ import pytest
 
 from intarsia.errors import ConfigError, UnknownFormat
 from intarsia.settings import load_settings
-from intarsia_pipelines.catalogues.run import run_batch
+from intarsia_cli.summaries import run_batch
 from intarsia_pipelines.runs.journal import open_journal
 from testbed.tiny_models import tiny_checkpoint
 from tests.pipelines.catalogues.batch_inputs import options_for, records

@@ -3,7 +3,7 @@
 import pytest
 
 from intarsia.errors import ConfigError
-from intarsia_pipelines.catalogues.run import run_batch
+from intarsia_cli.summaries import run_batch
 from testbed.videos import numbered_video
 from tests.pipelines.catalogues.batch_inputs import draw, options_for, records
 

@@ -14,8 +14,8 @@ from PIL import Image
 
 from intarsia.errors import InvalidRequest
 from intarsia.settings import load_settings
+from intarsia_cli.summaries import run_convert
 from intarsia_pipelines.documents.options import Options
-from intarsia_pipelines.documents.run import run_convert
 from intarsia_pipelines.runs.weights import fingerprint_of
 from testbed.redis_server import wait_until
 from testbed.tiny_models import tiny_checkpoint

@@ -6,11 +6,11 @@ from markdown_it import MarkdownIt
 from PIL import Image
 
 from intarsia.settings import load_settings
+from intarsia_cli.summaries import run_convert
 from intarsia_media.pdf import Word
 from intarsia_pipelines.documents import checks, doctags
 from intarsia_pipelines.documents.options import Options
 from intarsia_pipelines.documents.pages import Page, Pages
-from intarsia_pipelines.documents.run import run_convert
 from tests.pipelines.documents.scripted_worker import Cut, ScriptedWorker
 from tests.support.text_pdfs import line_box, text_pdf
 

@@ -4,9 +4,9 @@ from contextlib import closing
 
 import pytest
 
+from intarsia_cli.summaries import run_convert
 from intarsia_media.pdf import PdfProcess
 from intarsia_pipelines.documents.options import DEFAULT_MODEL, Options
-from intarsia_pipelines.documents.run import run_convert
 from testbed.stack import Stack
 from tests.gateway.calls import chat, complete, file_of, http_client, image_part
 from tests.support.text_pdfs import text_pdf

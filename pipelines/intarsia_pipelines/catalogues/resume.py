@@ -1,7 +1,6 @@
 """Decides which of a journal's answers still hold."""
 
 import logging
-import secrets
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -60,15 +59,10 @@ def reconcile(journal: Journal, source: Source, digest: str, options: Options, s
             if options.retry_failed:
                 journal.forget_failed(and_cut=has_more_tokens)
         if options.overwrite or options.retry_failed or has_new_weights or not journal.get("round"):
-            start_round(journal)
+            journal.start_round()
         journal.set("settings", wanted)
         journal.set("input", digest)
         journal.set("fingerprint", weights)
-
-
-def start_round(journal: Journal) -> None:
-    """Jobs are keyed by round. Within one, a resumed run finds the jobs that it left on a fleet."""
-    journal.set("round", secrets.token_hex(16))
 
 
 def note_finished(journal: Journal) -> None:

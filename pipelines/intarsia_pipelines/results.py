@@ -1,0 +1,41 @@
+"""What the pipelines hand to their callers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass
+class Progress:
+    total: int
+    unit: str = "rows"
+    done: int = 0
+    failed: int = 0
+    cut: int = 0  # at the token limit
+    resumed: int = 0  # finished by earlier runs
+    pieces: int = 0
+    cached_pieces: int = 0
+    started: float | None = None  # by time.monotonic(), once a fleet is at work
+
+
+OnProgress = Callable[[Progress], object]
+
+
+@dataclass(frozen=True)
+class Converted:
+    position: int  # among the inputs, from 1
+    source: str  # as the caller spelt it
+    path: Path | None  # of the output; None if there is an error
+    error: str
+    faults: dict[int, str]  # by page: why it may not be whole
+    doubts: dict[int, list[str]]  # by page: where the model and the text layer disagree
+
+
+@dataclass(frozen=True)
+class Record:
+    position: int  # in the input, from 1
+    label: str
+    cells: dict[str, Any]  # the table's row
+    error: str
+    notes_column: str | None  # the cell that says why a value is empty or cut
