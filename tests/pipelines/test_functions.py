@@ -103,7 +103,7 @@ async def test_where_a_loop_runs_and_with_a_caller_that_lags(worker, tmp_path, m
 
 
 def test_no_stack_starts_when_there_is_nothing_to_ask(tmp_path, monkeypatch):
-    monkeypatch.setattr("intarsia_pipelines.runs.fleets.local_stack", None)
+    monkeypatch.setattr("intarsia_pipelines.runs.own_stack.local_stack", None)
     draw_pdf(tmp_path / "short.pdf", 1)
     [file] = convert(tmp_path / "short.pdf", tmp_path / "out", pages="5", model=str(tmp_path))
     assert file.path is None and "none of the pages" in file.error

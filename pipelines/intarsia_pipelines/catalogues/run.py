@@ -22,8 +22,9 @@ from intarsia_pipelines.runs.blocking import Emit, results_of, wait_for
 from intarsia_pipelines.runs.feeder import Feeder, count_row
 from intarsia_pipelines.runs.feeding import LazyFleet, feed
 from intarsia_pipelines.runs.fleet_watch import require_fleet, served_model
-from intarsia_pipelines.runs.fleets import Queue, fleet_or_stack, open_fleet
+from intarsia_pipelines.runs.fleets import Queue, open_fleet
 from intarsia_pipelines.runs.journal import Entry, Journal, journal_path, open_journal
+from intarsia_pipelines.runs.own_stack import fleet_or_stack
 from intarsia_pipelines.runs.replacing import claim, replacing
 from intarsia_pipelines.runs.rows import Source
 

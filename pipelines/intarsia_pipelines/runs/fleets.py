@@ -1,7 +1,7 @@
 """A running fleet as `ask`, `batch` and `convert` reach it: through its Redis, or through a gateway."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -13,7 +13,6 @@ from intarsia.transport.connections import queue_redis
 from intarsia.transport.fleet import members
 from intarsia.transport.offers import Offers
 from intarsia.v1.jobs_pb2 import Event
-from intarsia_stack.supervisor import local_stack
 
 
 class Queue(Protocol):
@@ -63,14 +62,3 @@ async def open_fleet(settings: Settings) -> AsyncIterator[Fleet]:
             yield Fleet(queue, offers)
         finally:
             await queue.close()
-
-
-@asynccontextmanager
-async def fleet_or_stack(settings: Settings) -> AsyncIterator[Fleet]:
-    """The fleet that `settings` name, or else a stack that lasts as long as the block."""
-    async with AsyncExitStack() as held:
-        if not names_fleet(settings):
-            # The journal is what lasts: this queue goes with the run, so its results need not linger.
-            own = {"workers": max(1, settings.workers), "result_ttl_seconds": 60}
-            settings = (await held.enter_async_context(local_stack(settings.model_copy(update=own)))).settings
-        yield await held.enter_async_context(open_fleet(settings))
