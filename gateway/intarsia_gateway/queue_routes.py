@@ -1,4 +1,4 @@
-"""/v1/queue, by which `ask`, `batch` and `convert` use a server as they would its Redis.
+"""/v1/queue, by which the Python client and the commands use a server as they would its Redis.
 
 They send jobs that are already built, so a new field of a job needs nothing here.
 """
@@ -16,7 +16,7 @@ from starlette.responses import Response
 from intarsia.errors import InvalidRequest, NotFound
 from intarsia.jobs.builder import UPLOAD_SCHEME, JobBuilder, Submission
 from intarsia.jobs.formats import FORMAT_VERSION
-from intarsia.jobs.keys import job_shard, model_shard
+from intarsia.jobs.keys import job_shard, model_shard, new_job_id
 from intarsia.jobs.request_validation import Schema
 from intarsia.settings import Settings
 from intarsia.v1.common_pb2 import ImageSource, Priority
@@ -56,6 +56,10 @@ async def add_group(gateway: Gateway, request: Request) -> Response:
     with gateway.bodies.body(request) as body:
         group = await body.parse(Group)
         jobs, files = await off_loop_if_large(body.size, lambda: _decoded(group))
+        if not any(job.id for job in jobs):  # an id belongs to one model, so only these can take another
+            model = await catalog.resolve(jobs[0].model)
+            for job in jobs:
+                job.model, job.id = model, new_job_id(model)
         files |= await _borrowed(gateway, group.files_of_jobs, body)
         # Each job gets a copy of its files, so a small body can ask for a great deal of memory.
         copies = sum(len(files.get(source.url, b"")) for job in jobs for source in _sources(job))

@@ -16,6 +16,7 @@ import pytest
 import redis
 from google.protobuf.json_format import MessageToDict
 
+from intarsia.client import gateways
 from intarsia.errors import ConfigError, InvalidRequest, Unavailable
 from intarsia.jobs.builder import JobBuilder
 from intarsia.jobs.keys import job_key, new_job_id
@@ -157,8 +158,8 @@ def test_convert_has_the_models_prompt_the_text_layer_and_the_stop_of_a_loop(red
 
 
 async def test_a_job_arrives_as_it_was_built_and_a_large_file_travels_once(gateway, tiny_stack, monkeypatch):
-    sizes, encode = [], server_queue._body
-    monkeypatch.setattr(server_queue, "_body", lambda *a: sizes.append(len(body := encode(*a))) or body)
+    sizes, encode = [], gateways.request_body
+    monkeypatch.setattr(gateways, "request_body", lambda *a: sizes.append(len(body := encode(*a))) or body)
     data = os.urandom(2**20)
     async with (
         queue_redis(tiny_stack.settings) as client,

@@ -66,7 +66,7 @@ EVERY_OPTION = {
 
 
 @pytest.mark.parametrize(
-    "options", [{}, EVERY_OPTION, {"json_schema": {"enum": ["é", 1]}, "logprobs": 0, "detail": "low"}]
+    "options", [{}, EVERY_OPTION, {"json_schema": {"enum": ["é", 1]}, "logprobs": 0, "priority": "batch"}]
 )
 def test_a_request_makes_the_same_job_through_a_gateway_as_through_redis(rig, client, options):
     image = {"type": "image", "image": png(1, FIVE_TILES)}
@@ -75,14 +75,13 @@ def test_a_request_makes_the_same_job_through_a_gateway_as_through_redis(rig, cl
     over_http = client.wait(jobs[0], PATIENCE)
     assert answers(over_http) == rig.answers(jobs[1])
     assert over_http == rig.jobs.wait(jobs[0])
-    if "json_schema" not in options:  # the gateway spells a schema more compactly
-        assert rig.field(jobs[0], "fingerprint") == rig.field(jobs[1], "fingerprint")
+    assert rig.field(jobs[0], "fingerprint") == rig.field(jobs[1], "fingerprint")
     deltas = list(client.stream(jobs[0]))
     assert list(client.stream(jobs[0], after=deltas[0].event)) == deltas[1:]
     assert list(client.stream(jobs[0], after=10**30)) == []
 
 
-@pytest.mark.parametrize("key", ["plain", "", " é\r\nx: y", "k" * 300])
+@pytest.mark.parametrize("key", ["plain", "", " é\r\nx: y", "k" * 3000])
 def test_any_text_is_an_idempotency_key(client, key):
     job = client.submit(**HELLO, idempotency_key=key)
     assert client.submit(**HELLO, idempotency_key=key) == job
@@ -153,7 +152,6 @@ def test_errors_keep_their_types(rig, client, urls):
                 call(job)
     for refused in (
         lambda: client.submit(token_ids=[1]),
-        lambda: client.submit("Hi", priority="batch"),
         lambda: client.embed([png(1)]),
     ):
         with pytest.raises(InvalidRequest, match="cannot go through a gateway"):

@@ -1,4 +1,4 @@
-"""The queue as the Python client reaches it over HTTP: through whichever gateway answers."""
+"""The queue as the client and the commands reach it over HTTP: through whichever gateway answers."""
 
 import asyncio
 import io
@@ -6,8 +6,8 @@ import json
 import random
 import secrets
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from functools import cached_property
 from typing import Any
 
@@ -15,8 +15,8 @@ import aiohttp
 from google.protobuf.json_format import Parse, ParseError
 from yarl import URL
 
-from intarsia.client.gateway_requests import error_of_reply, key_header, request_body
-from intarsia.errors import ConfigError, Unavailable, UnknownFormat
+from intarsia.client.gateway_requests import error_of_reply, needs_redis, request_body
+from intarsia.errors import ConfigError, NotFound, Unavailable, UnknownFormat
 from intarsia.jobs.builder import Submission
 from intarsia.jobs.keys import job_shard
 from intarsia.queue.producer import FIRST_CONTACT_SECONDS, OUTAGE_SECONDS
@@ -25,6 +25,9 @@ from intarsia.v1.jobs_pb2 import Event
 CONNECT_SECONDS = 3
 SILENCE_SECONDS = 30  # three of a gateway's keep-alive periods
 ROUND_SECONDS = 0.25  # the pause once every gateway has failed
+# A file this large is not sent again while an earlier job holds it, as for the pages of one PDF.
+LENT_BYTES = 2**18
+MAX_LENDERS = 64
 
 
 class _Outage:
@@ -46,7 +49,7 @@ class _Outage:
 
 
 class Gateways:
-    """JobQueue's `submit`, `follow`, `cancel` and `close`. It stays with one gateway until that one fails."""
+    """JobQueue's methods for a producer. It stays with one gateway until that one fails."""
 
     def __init__(self, urls: Sequence[str], api_key: str | None) -> None:
         self._bases = list(dict.fromkeys(map(_api_base, urls)))
@@ -57,13 +60,34 @@ class Gateways:
             raise ConfigError("an API key must be printable ASCII")
         self._headers = {"authorization": f"Bearer {api_key.strip()}"} if api_key else {}
         self._has_reached_one = False
+        self._lenders: dict[str, str] = {}  # the latest job of each large file, by handle
 
     async def submit(self, submission: Submission, idempotency_key: str | None = None) -> str:
+        if not submission.job.HasField("chat"):
+            raise needs_redis("token_ids")
+        submission.job.ClearField("id")  # so the gateway chooses the model, as it does for any request
         # There is always a key, so that a request whose reply was lost can be sent again.
-        key = secrets.token_hex(16) if idempotency_key is None else key_header(idempotency_key)
-        body = await asyncio.to_thread(request_body, submission)
-        headers = {"idempotency-key": key, "content-type": "application/json"}
-        return str((await self._call("POST", "jobs", body=body, headers=headers))["id"])
+        key = secrets.token_hex(16) if idempotency_key is None else idempotency_key
+        return (await self.submit_group([submission], [key]))[0]
+
+    async def submit_group(
+        self, submissions: Sequence[Submission], idempotency_keys: Sequence[str | None]
+    ) -> list[str]:
+        """A job has its id or its key already, so one whose reply was lost can be sent again."""
+        files = {handle: data for each in submissions for handle, data in each.uploads.items()}
+
+        async def send(lenders: Mapping[str, str]) -> list[str]:
+            body = await asyncio.to_thread(request_body, submissions, idempotency_keys, files, lenders)
+            reply = await self._call("POST", "queue", body, headers={"content-type": "application/json"})
+            job_ids: list[str] = reply["ids"]
+            for submission, job_id in zip(submissions, job_ids, strict=True):
+                self._note_lender(job_id, submission.uploads)
+            return job_ids
+
+        if lenders := {handle: self._lenders[handle] for handle in files.keys() & self._lenders}:
+            with suppress(NotFound):  # the lender has finished, and its files are gone
+                return await send(lenders)
+        return await send({})
 
     async def cancel(self, job_id: str) -> bool:
         if (await self._call("GET", _job_path(job_id)))["status"] not in ("queued", "running"):
@@ -95,6 +119,14 @@ class Gateways:
     async def close(self) -> None:
         if "_session" in vars(self):
             await self._session.close()
+
+    def _note_lender(self, job_id: str, files: Mapping[str, bytes]) -> None:
+        for handle, data in files.items():
+            if len(data) >= LENT_BYTES:
+                self._lenders.pop(handle, None)
+                self._lenders[handle] = job_id
+        for handle in list(self._lenders)[:-MAX_LENDERS]:
+            del self._lenders[handle]
 
     @cached_property
     def _session(self) -> aiohttp.ClientSession:

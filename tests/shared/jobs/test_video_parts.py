@@ -1,11 +1,8 @@
 """Every way to send a video gives a job that says so, and no other way does."""
 
-import json
-
 import pytest
 
 from intarsia.client.arguments import build_submission as client_submission
-from intarsia.client.gateway_requests import request_body
 from intarsia.errors import ImageError, InvalidRequest
 from intarsia.jobs.builder import JobBuilder
 from intarsia.jobs.request_validation import ignored_fields, validate
@@ -69,9 +66,7 @@ def test_a_file_is_known_by_its_bytes_and_a_link_by_its_suffix(tmp_path):
     assert not any(is_video(file, True) for file in (*images, f"{URL}.png", tmp_path / "none.mp4", "data:"))
 
 
-def test_the_clients_job_is_the_same_through_a_gateway():
+def test_the_client_tells_videos_from_images():
     files = [CLIP, GIF, file_of(picture(0))]
     direct = client_submission(JobBuilder(load_settings(), "m"), "Why?", files, {"fps": 2.5, "num_frames": 3})
     assert sources_of(direct) == [(True, 2.5, 3), (True, 2.5, 3), (False, 2.5, 3)]
-    request = validate(ChatRequest, json.loads(request_body(direct)))
-    assert build_submission(request, load_settings(), "m").job.chat == direct.job.chat
