@@ -11,7 +11,7 @@ from intarsia.settings import Settings
 from intarsia.telemetry.metrics import Metrics
 from intarsia_gateway.catalog import Catalog
 from intarsia_gateway.http.bodies import BodyBudget
-from intarsia_gateway.storage.batches import BatchStore
+from intarsia_gateway.storage.batches import OpenAIBatchStore
 from intarsia_gateway.storage.files import FileStore
 from intarsia_gateway.storage.kept_uploads import KeptUploads
 
@@ -24,7 +24,7 @@ class Gateway:
         self.catalog = Catalog(redis, settings)
         self.files = FileStore(redis, settings)
         self.kept_uploads = KeptUploads(redis, settings)
-        self.batches = BatchStore(redis, settings)
+        self.batches = OpenAIBatchStore(redis, settings)
         self.bodies = BodyBudget(settings)
         self.batch_created = asyncio.Event()
         self.metrics = Metrics()

@@ -111,8 +111,8 @@ class VisionServicer:
     ) -> AsyncIterator[Resolution]:
         """Admit a call, and turn whatever goes wrong in it into a status."""
         await self._authenticate(context)
-        is_batch = request.priority == PRIORITY_BATCH
-        self._open_calls[is_batch] += 1
+        is_background = request.priority == PRIORITY_BATCH
+        self._open_calls[is_background] += 1
         try:
             if request.model not in ("", self._settings.model):
                 ours, theirs = self._settings.model, request.model[:200]
@@ -123,13 +123,13 @@ class VisionServicer:
             ):
                 raise other_weights(self._settings.model)
             limit = self._settings.encoder_max_calls
-            if sum(self._open_calls) > limit or (is_batch and self._open_calls[True] > (limit + 1) // 2):
+            if sum(self._open_calls) > limit or (is_background and self._open_calls[True] > (limit + 1) // 2):
                 raise Unavailable(f"the encoder is at its limit of {limit} calls (--encoder-max-calls)")
-            backlog, precision = self.backlogs[is_batch], self._tower.encoder.precision
+            backlog, precision = self.backlogs[is_background], self._tower.encoder.precision
             method = "Resolve" if isinstance(request, pb.ResolveRequest) else "Embed"
             with (
                 tracing.operation(f"intarsia.v1.Vision/{method}", "SERVER", context.invocation_metadata()),
-                Resolution(self._pipeline, backlog, is_batch, precision, job_id) as resolution,
+                Resolution(self._pipeline, backlog, is_background, precision, job_id) as resolution,
             ):
                 yield resolution
         except EncoderLost as error:
@@ -143,7 +143,7 @@ class VisionServicer:
             log.exception("a call failed", extra={"job_id": job_id})
             await rpc.abort(context, IntarsiaError(f"the vision service failed with {type(error).__name__}"))
         finally:
-            self._open_calls[is_batch] -= 1
+            self._open_calls[is_background] -= 1
 
     async def _authenticate(self, context: Context) -> None:
         if token := self._settings.grpc_token:

@@ -23,7 +23,7 @@ _STAGES = (
 )
 
 
-class BatchStore(Store):
+class OpenAIBatchStore(Store):
     async def create(self, input_file_id: str, metadata: dict[str, str] | None, output_seconds: int) -> str:
         batch_id, settings = new_id("batch_"), self._settings
         outcome = await self._run(

@@ -31,7 +31,7 @@ INTERVAL_SECONDS_PER_STREAM = 0.003
 MAX_INTERVAL_SECONDS = 0.15
 
 # While a live job's images are in a tower that shares these cores, batch work gets this share of time.
-BATCH_SHARE = 0.05
+BACKGROUND_SHARE = 0.05
 WATCH_SECONDS = 0.5
 MAX_INLINE_CHOICES = 8
 
@@ -141,7 +141,7 @@ class PagedEngine:
             self._send([g for g in changed if g.is_over or g.first_token_at >= started])
         if changed is None:
             return None
-        return (now - started) / BATCH_SHARE if self._should_yield_to_tower() else 0
+        return (now - started) / BACKGROUND_SHARE if self._should_yield_to_tower() else 0
 
     def _should_yield_to_tower(self) -> bool:
         """Whether all live sequences await images, and a tower here is making one."""

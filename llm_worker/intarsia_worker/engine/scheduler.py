@@ -21,7 +21,7 @@ from intarsia_worker.engine.state_slots import StateSlots
 LIVE, SPARE, BATCH = range(3)
 
 # After this many steps with no turn, the oldest batch sequence ranks as a live one that just arrived.
-BATCH_PATIENCE_STEPS = 32
+BACKGROUND_PATIENCE_STEPS = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +78,7 @@ class Scheduler:
     def schedule(self, max_prefill_tokens: int) -> list[Chunk]:
         """The next step's chunks: one token for each stream, and prompts in what is left of the budget."""
         self._step += 1
-        self._promote_starved_batch_work()
+        self._promote_starved_background_work()
         without_room: Sequence | None = None
         chunks: list[Chunk] = []
         filling: set[bytes] = set()  # keys of the blocks and snapshots that this step adds to the cache
@@ -173,9 +173,9 @@ class Scheduler:
             end = self._states.latest_snapshot(sequence, end)
         return length - max(sequence.num_computed_tokens, end * size)
 
-    def _promote_starved_batch_work(self) -> None:
+    def _promote_starved_background_work(self) -> None:
         oldest = next((s for s in self.sequences if not s.is_live and not self._awaits_image(s)), None)
-        if oldest and oldest.rank[0] == BATCH and self._step - oldest.last_step > BATCH_PATIENCE_STEPS:
+        if oldest and oldest.rank[0] == BATCH and self._step - oldest.last_step > BACKGROUND_PATIENCE_STEPS:
             self.sequences.remove(oldest)
             self._insert(oldest, (LIVE, next(self._arrivals)))
 

@@ -82,7 +82,9 @@ class JobLoop:
         batch = [run for run in self.runs if not run.is_live]
         # With no encoder up, batch jobs that await one must not keep text-only ones out.
         is_stranded = self._services.vision.is_down and len(batch) < self._max_awaiting
-        num_batch_choices = sum(run.num_choices for run in batch if not (is_stranded and run.awaits_images))
+        num_background_choices = sum(
+            run.num_choices for run in batch if not (is_stranded and run.awaits_images)
+        )
         share = self._settings.fair_share
         num_live_choices = sum(min(run.num_choices, share) for run in live if not run.awaits_images)
         priorities = []
@@ -94,7 +96,7 @@ class JobLoop:
             priorities.append("live")
         if not batch:  # one batch job at a time goes first, so that batch work never stops
             priorities.insert(0, "batch")
-        elif num_batch_choices < self._settings.max_sequences // 2 and self._has_memory(is_live=False):
+        elif num_background_choices < self._settings.max_sequences // 2 and self._has_memory(is_live=False):
             priorities.append("batch")
         return priorities
 

@@ -26,7 +26,7 @@ def checked(kind: type[T], inputs: Any, out: Any, flags: dict[str, Any]) -> tupl
     if unknown := flags.keys() - own - Settings.model_fields.keys():
         raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
     settings = load_settings(**{name: value for name, value in flags.items() if name not in own})
-    names = [*map(os.fspath, [inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
+    names = [os.fspath(each) for each in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
     if not names:
         raise InvalidRequest("there are no inputs", "inputs")
     given = {name: value for name, value in flags.items() if name in own and value is not None}

@@ -168,8 +168,8 @@ class JobQueue:
 
     def _enqueue_arguments(self, submission: Submission, key: str | None, group: str) -> list[Any]:
         job, settings = submission.job, self._settings
-        is_batch = job.priority == PRIORITY_BATCH
-        max_bytes = int(settings.max_queue_mb * 2**20) // (2 if is_batch else 1)
+        is_background = job.priority == PRIORITY_BATCH
+        max_bytes = int(settings.max_queue_mb * 2**20) // (2 if is_background else 1)
         payload = job.SerializeToString()
         size = len(payload) + sum(map(len, submission.uploads.values()))
         if size > max_bytes:
@@ -182,9 +182,9 @@ class JobQueue:
             payload,
             PRIORITY_NAMES[job.priority],
             group,
-            settings.batch_deadline_seconds if is_batch else settings.job_deadline_seconds,
+            settings.batch_deadline_seconds if is_background else settings.job_deadline_seconds,
             max(1, round(settings.result_ttl_seconds * 1000)),
-            settings.max_queued_batch_jobs if is_batch else settings.max_queued_jobs,
+            settings.max_queued_batch_jobs if is_background else settings.max_queued_jobs,
             max_bytes,
             "" if key is None else hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest(),
             submission.fingerprint(),

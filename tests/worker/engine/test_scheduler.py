@@ -5,7 +5,7 @@ import random
 import pytest
 
 from intarsia_worker.engine.block_pool import BlockPool
-from intarsia_worker.engine.scheduler import BATCH_PATIENCE_STEPS, Scheduler
+from intarsia_worker.engine.scheduler import BACKGROUND_PATIENCE_STEPS, Scheduler
 from intarsia_worker.engine.sequence import Sequence, Slot
 from intarsia_worker.engine.state_slots import QUESTION_TOKENS
 from intarsia_worker.engine.stepper import CPU_SNAPSHOTS
@@ -154,7 +154,7 @@ def test_random_traffic_finishes_with_the_right_kv_and_state_and_leaks_neither(s
 @pytest.mark.parametrize("seed", range(5))
 def test_a_request_that_needs_the_whole_pool_is_not_starved_by_endless_short_ones(seed, is_live, num_states):
     rng, simulation = random.Random(seed), Simulation(num_blocks=16, num_states=num_states)
-    for step in range(40 * BATCH_PATIENCE_STEPS):
+    for step in range(40 * BACKGROUND_PATIENCE_STEPS):
         while len(simulation.final_lengths) < 8:
             simulation.add([rng.randrange(99) for _ in range(6)], rng.randint(1, 6))
         if step == 10:

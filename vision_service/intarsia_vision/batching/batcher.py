@@ -44,7 +44,7 @@ Outcome = asyncio.Future[Encoded | IntarsiaError]
 class Caller:
     """One call's claim on the batcher."""
 
-    is_batch: bool
+    is_background: bool
     flights: set["Flight"] = field(default_factory=set)
 
 
@@ -96,7 +96,7 @@ class Batcher:
 
     def submit(self, flight: Flight, caller: Caller, outcome: Outcome) -> None:
         self._flights[flight.key] = flight
-        self._queue.add(flight, caller, caller.is_batch)
+        self._queue.add(flight, caller, caller.is_background)
         self.join(flight.key, caller, outcome)
 
     def join(self, key: str, caller: Caller, outcome: Outcome) -> None:
@@ -110,7 +110,7 @@ class Batcher:
     def leave(self, caller: Caller) -> None:
         """Drop the queued pieces that only this caller waited for."""
         queued = [flight for flight in caller.flights if flight in self._queue]
-        self._queue.withdraw(caller, caller.is_batch)
+        self._queue.withdraw(caller, caller.is_background)
         for flight in caller.flights:
             del flight.waiters[caller]
         caller.flights.clear()
@@ -123,7 +123,7 @@ class Batcher:
         if not flight.waiters:
             self._forget(flight)
         for caller in flight.waiters:
-            self._queue.add(flight, caller, caller.is_batch)
+            self._queue.add(flight, caller, caller.is_background)
         self._queue_changed()
 
     def _queue_changed(self) -> None:

@@ -19,7 +19,7 @@ class TileQueue(Generic[Tile]):
         # Live, then batch. Dictionaries stand in for ordered sets.
         self._lanes: tuple[dict[Hashable, dict[Tile, None]], ...] = ({}, {})
         self._wanted_by: dict[Tile, set[tuple[bool, Hashable]]] = {}
-        self._batch_passed_over = 0
+        self._background_passed_over = 0
         self._oldest_passed_over = [0, 0]
 
     def __len__(self) -> int:
@@ -28,13 +28,13 @@ class TileQueue(Generic[Tile]):
     def __contains__(self, tile: Tile) -> bool:
         return tile in self._wanted_by
 
-    def add(self, tile: Tile, call: Hashable, is_batch: bool) -> None:
-        self._lanes[is_batch].setdefault(call, {})[tile] = None
-        self._wanted_by.setdefault(tile, set()).add((is_batch, call))
+    def add(self, tile: Tile, call: Hashable, is_background: bool) -> None:
+        self._lanes[is_background].setdefault(call, {})[tile] = None
+        self._wanted_by.setdefault(tile, set()).add((is_background, call))
 
-    def withdraw(self, call: Hashable, is_batch: bool) -> None:
-        for tile in self._lanes[is_batch].pop(call, ()):
-            self._wanted_by[tile].remove((is_batch, call))
+    def withdraw(self, call: Hashable, is_background: bool) -> None:
+        for tile in self._lanes[is_background].pop(call, ()):
+            self._wanted_by[tile].remove((is_background, call))
             if not self._wanted_by[tile]:
                 del self._wanted_by[tile]
 
@@ -43,25 +43,27 @@ class TileQueue(Generic[Tile]):
         taken: list[Tile] = []
         while self._wanted_by and len(taken) < limit:
             live, batch = self._lanes
-            is_batch = bool(batch) and (not live or self._batch_passed_over >= LIVE_TURNS)
-            lane = self._lanes[is_batch]
+            is_background = bool(batch) and (not live or self._background_passed_over >= LIVE_TURNS)
+            lane = self._lanes[is_background]
             tiles = oldest = next(iter(lane.values()))
-            if self._oldest_passed_over[is_batch] < SHORT_TURNS:
+            if self._oldest_passed_over[is_background] < SHORT_TURNS:
                 tiles = min(lane.values(), key=len)
             tile = next(iter(tiles))
             if taken and kind(tile) != kind(taken[0]):
                 break
-            self._batch_passed_over = self._batch_passed_over + 1 if batch and not is_batch else 0
-            self._oldest_passed_over[is_batch] = (
-                0 if tiles is oldest else self._oldest_passed_over[is_batch] + 1
+            self._background_passed_over = (
+                self._background_passed_over + 1 if batch and not is_background else 0
+            )
+            self._oldest_passed_over[is_background] = (
+                0 if tiles is oldest else self._oldest_passed_over[is_background] + 1
             )
             self._remove(tile)
             taken.append(tile)
         return taken
 
     def _remove(self, tile: Tile) -> None:
-        for is_batch, call in self._wanted_by.pop(tile):
-            lane = self._lanes[is_batch]
+        for is_background, call in self._wanted_by.pop(tile):
+            lane = self._lanes[is_background]
             del lane[call][tile]
             if not lane[call]:
                 del lane[call]

@@ -51,12 +51,12 @@ class Ready:
 
 class Resolution:
     def __init__(
-        self, pipeline: Pipeline, backlog: MemoryBudget, is_batch: bool, precision: str, job_id: str = ""
+        self, pipeline: Pipeline, backlog: MemoryBudget, is_background: bool, precision: str, job_id: str = ""
     ) -> None:
         self._settings, self._reader, self._metrics = pipeline.settings, pipeline.reader, pipeline.metrics
         self._store, self._batcher = pipeline.store, pipeline.batcher
         self._precision, self._job_id = precision, job_id
-        self._caller = Caller(is_batch)
+        self._caller = Caller(is_background)
         self._backlog = MemoryBudget(backlog.capacity // 2, backlog)  # one large call leaves room for others
         self._reserved = 0  # bytes of the backlog that no flight has taken over yet
         self._files: Sequence[File] = ()

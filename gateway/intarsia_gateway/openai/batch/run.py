@@ -15,8 +15,8 @@ from intarsia.jobs.request_validation import ignored_fields
 from intarsia.jobs.results import Result
 from intarsia.v1.common_pb2 import PRIORITY_BATCH
 from intarsia.wire.openai.batch_lines import (
-    BatchLine,
     LineSplitter,
+    OpenAIBatchLine,
     RawLine,
     completed_line,
     failed_line,
@@ -31,7 +31,7 @@ MAX_VALIDATION_ERRORS = 100
 RETRY_SECONDS = 1
 
 
-class BatchRun:
+class OpenAIBatchRun:
     def __init__(self, gateway: Gateway, batch_id: str, input_file_id: str) -> None:
         self._gateway = gateway
         self._store = gateway.batches
@@ -99,7 +99,9 @@ class BatchRun:
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
-    async def _submit(self, position: int, line: BatchLine, num_bytes: int) -> tuple[str, str, list[str]]:
+    async def _submit(
+        self, position: int, line: OpenAIBatchLine, num_bytes: int
+    ) -> tuple[str, str, list[str]]:
         """The job's id, its model, and the fields that it leaves out."""
         gateway = self._gateway
         request = await off_loop_if_large(num_bytes, line.request)
@@ -150,7 +152,7 @@ class BatchRun:
     async def _has_started(self) -> bool:
         return (await self._store.describe(self._id))["in_progress_at"] is not None
 
-    async def _parse(self, raw: RawLine) -> BatchLine:
+    async def _parse(self, raw: RawLine) -> OpenAIBatchLine:
         await asyncio.sleep(0)  # a chunk holds thousands of lines, and streams must go on between them
         return await off_loop_if_large(len(raw.data), partial(raw.parse, self._gateway.settings))
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from intarsia.errors import NotFound, Unavailable, UnknownFormat
 from intarsia.transport.connections import REDIS_ERRORS, reaching
 from intarsia_gateway.context import Gateway
-from intarsia_gateway.openai.batch.run import BatchRun
+from intarsia_gateway.openai.batch.run import OpenAIBatchRun
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ async def _drive(gateway: Gateway, batch_id: str, token: str) -> None:
     if not await store.lease(batch_id, token, lease_seconds):
         return None
     batch = await store.describe(batch_id)
-    run = BatchRun(gateway, batch_id, batch["input_file_id"])
+    run = OpenAIBatchRun(gateway, batch_id, batch["input_file_id"])
     goal, work = "", None
     try:
         while status := await store.lease(batch_id, token, lease_seconds):

@@ -20,7 +20,7 @@ from intarsia.wire.openai.errors import error_body
 from intarsia.wire.statuses import status_of
 
 
-class BatchLine(Schema):
+class OpenAIBatchLine(Schema):
     custom_id: str = Field(min_length=1, max_length=512)
     method: Literal["POST"] = "POST"
     url: Literal["/v1/chat/completions"] = "/v1/chat/completions"
@@ -44,8 +44,8 @@ class RawLine:
     number: int  # in the file, from 1
     data: bytes
 
-    def parse(self, settings: Settings) -> BatchLine:
-        return validate(BatchLine, parse_object(self.data, settings.max_json_depth))
+    def parse(self, settings: Settings) -> OpenAIBatchLine:
+        return validate(OpenAIBatchLine, parse_object(self.data, settings.max_json_depth))
 
 
 class LineSplitter:
