@@ -133,7 +133,7 @@ def test_one_that_does_not_fit_or_load_says_so_and_a_bad_name_ends_the_start(tmp
 async def test_models_that_do_not_fit_together_take_turns(tmp_path, reading, monkeypatch, caplog):
     monkeypatch.setattr(on_demand, "available_memory", lambda: int(1.5 * on_demand.PROCESS_BYTES))
     monkeypatch.setattr(on_demand, "TURN_SECONDS", 0.1)
-    caplog.set_level("INFO", "intarsia_cli")
+    caplog.set_level("INFO", "intarsia_stack")
     other = str(tiny_checkpoint("qwen2"))
     settings = load_settings(data_dir=tmp_path, port=0, device="cpu", drain_seconds=0)
     async with local_stack(settings, serving=True, on_demand=[reading, other]) as stack:
