@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from intarsia.client.async_client import AsyncClient, Embedding
     from intarsia.client.sync_client import Client
+    from intarsia.client.vectors import Vectors
     from intarsia.errors import IntarsiaError
     from intarsia.jobs.results import Delta, Result
 
-__all__ = ["AsyncClient", "Client", "Delta", "Embedding", "IntarsiaError", "Result"]
+__all__ = ["AsyncClient", "Client", "Delta", "Embedding", "IntarsiaError", "Result", "Vectors"]
 
 _MODULES = {
     "AsyncClient": "client.async_client",
@@ -22,6 +23,7 @@ _MODULES = {
     "Embedding": "client.async_client",
     "IntarsiaError": "errors",
     "Result": "jobs.results",
+    "Vectors": "client.vectors",
 }
 
 

@@ -99,6 +99,12 @@ def sees_no_images(model: str) -> InvalidRequest:
     return InvalidRequest(f"the model {model!r} reads only text, and the request has an image", "messages")
 
 
+def wrong_task(model: str, task: int, wanted: int) -> InvalidRequest:
+    """Both are values of `fleet_pb2.Task`."""
+    kinds = ("a chat model", "an embedder", "a reranker")
+    return InvalidRequest(f"the model {model!r} is {kinds[task]}, and this needs {kinds[wanted]}", "model")
+
+
 def describe(error: BaseException) -> str:
     """A library's error in one line. OpenVINO opens with source locations, and gives the cause last."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import grpc
 
-from intarsia.errors import IntarsiaError, InvalidRequest, Unavailable, prompt_too_long
+from intarsia.errors import IntarsiaError, InvalidRequest, Unavailable, prompt_too_long, wrong_task
 from intarsia.spans import Span, find_spans
 from intarsia.telemetry import tracing
 from intarsia.tensors import tensor_from_array
@@ -17,6 +17,7 @@ from intarsia.transport.fleet import machine_id
 from intarsia.transport.vision_pool import EncoderLost, other_weights
 from intarsia.v1 import vision_pb2 as pb
 from intarsia.v1.common_pb2 import DETAIL_AUTO, PRIORITY_BATCH, ImageSource, Tensor
+from intarsia.v1.fleet_pb2 import TASK_EMBED, TASK_GENERATE, TASK_RERANK
 from intarsia_media.budget import MemoryBudget
 from intarsia_runtime.models.base import DecoderFamily, TowerFamily
 from intarsia_vision.batching.tower_thread import TowerThread
@@ -81,6 +82,14 @@ class VisionServicer:
                     tensor = _tensor(ready[key], request.include_tensors or key in lost)
                     image.pieces.add(key=key, shape=page.shapes[key], cached=ready[key].cached, tensor=tensor)
         return reply
+
+    async def Vectors(self, request: pb.VectorsRequest, context: Context) -> pb.VectorsReply:
+        await self._authenticate(context)
+        await rpc.abort(context, wrong_task(self._settings.model, TASK_GENERATE, TASK_EMBED))
+
+    async def Rerank(self, request: pb.RerankRequest, context: Context) -> pb.RerankReply:
+        await self._authenticate(context)
+        await rpc.abort(context, wrong_task(self._settings.model, TASK_GENERATE, TASK_RERANK))
 
     async def Info(self, request: pb.InfoRequest, context: Context) -> pb.InfoReply:
         await self._authenticate(context)

@@ -10,7 +10,7 @@ from intarsia.errors import InvalidRequest
 from intarsia.jobs.builder import JobBuilder, Submission
 from intarsia.jobs.keys import PRIORITY_NAMES
 from intarsia.jobs.template_options import template_options
-from intarsia.v1.common_pb2 import ImageSource
+from intarsia.v1.common_pb2 import ImageSource, Priority
 from intarsia.v1.jobs_pb2 import Chat, GivenEmbedding, Message, Part, Sampling, TokenInput
 
 _PRIORITIES = {name: value for value, name in PRIORITY_NAMES.items()}
@@ -74,6 +74,12 @@ def image_source(
     return builder.image(locate(image), detail, max_pixels, pages, dpi, min_pixels, fps, num_frames, None)
 
 
+def priority_named(name: str) -> Priority.ValueType:
+    if name not in _PRIORITIES:
+        raise InvalidRequest("priority must be 'live' or 'batch'", "priority")
+    return _PRIORITIES[name]
+
+
 def build_submission(
     builder: JobBuilder,
     prompt: str | Sequence[Mapping[str, Any]] | None,
@@ -88,9 +94,7 @@ def build_submission(
         raise InvalidRequest("`images` go with a text prompt; messages and token ids name their own")
     if prompt is not None and options.get("embeddings"):
         raise InvalidRequest("`embeddings` go with token_ids")
-    priority = _PRIORITIES.get(options.get("priority", "live"))
-    if priority is None:
-        raise InvalidRequest("priority must be 'live' or 'batch'", "priority")
+    priority = priority_named(options.get("priority", "live"))
     sampling, chat = _sampling(options), _tool_options(options)
     chat.MergeFrom(_template_options(options))
     if prompt is None and chat.ListFields():

@@ -12,6 +12,14 @@ from redis.asyncio import Redis
 from intarsia.client.arguments import SubmitOptions, build_submission, image_source
 from intarsia.client.gateway_requests import needs_redis
 from intarsia.client.images import ImageInput
+from intarsia.client.vectors import (
+    RerankOptions,
+    VectorOptions,
+    Vectors,
+    images_request,
+    rerank_request,
+    texts_request,
+)
 from intarsia.errors import sees_no_images
 from intarsia.jobs.builder import JobBuilder, url_scheme
 from intarsia.jobs.results import Delta, Result, error_of
@@ -23,6 +31,7 @@ from intarsia.transport.fleet import members
 from intarsia.transport.offers import Offers
 
 if TYPE_CHECKING:
+    from intarsia.client.embedders import Embedders
     from intarsia.client.gateways import Gateways
     from intarsia.tensors import FloatArray
 
@@ -129,8 +138,7 @@ class AsyncClient:
         is_direct = bool(settings.vision_target)
         if self._gateways and not is_direct:
             raise needs_redis("embed() with no vision_target")
-        named = settings.model if "model" in settings.model_fields_set else ""
-        model = named if is_direct else await self._model()
+        model = await self._called_model()
         builder, request = JobBuilder(settings, model), EmbedRequest(model=model, include_tensors=tensors)
         for image in images:
             source = await asyncio.to_thread(
@@ -157,7 +165,30 @@ class AsyncClient:
             for image in reply.images
         ]
 
+    async def embed_texts(self, texts: str | Sequence[str], **options: Unpack[VectorOptions]) -> Vectors:
+        """An embedder's vector for each text. One that is too long is refused, unless `truncate` is set."""
+        request = texts_request(await self._called_model(), texts, options)
+        return Vectors.of(await self._embedders.vectors(request))
+
+    async def embed_images(
+        self, images: Sequence[ImageInput], *, pages: str = "", **options: Unpack[VectorOptions]
+    ) -> Vectors:
+        """An embedder's vector for each image, page of a PDF or frame of a video."""
+        model = await self._called_model()
+        builder = JobBuilder(self._settings, model)
+        request = await asyncio.to_thread(images_request, model, builder, images, pages, options)
+        return Vectors.of(await self._embedders.vectors(request))
+
+    async def rerank(
+        self, query: str, documents: Sequence[str], **options: Unpack[RerankOptions]
+    ) -> list[float]:
+        """How well each document answers the query, from 0 to 1, in the order of `documents`."""
+        request = rerank_request(await self._called_model(), query, documents, options)
+        return [result.score for result in (await self._embedders.rerank(request)).results]
+
     async def close(self) -> None:
+        if "_embedders" in vars(self):
+            await self._embedders.aclose()
         if "_queue" in vars(self):
             await self._queue.close()
         if "_redis" in vars(self):
@@ -170,6 +201,22 @@ class AsyncClient:
     @cached_property
     def _queue(self) -> "JobQueue | Gateways":
         return self._gateways or JobQueue(self._redis, self._settings)
+
+    @cached_property
+    def _embedders(self) -> "Embedders":
+        from intarsia.client.embedders import Embedders  # here, since it loads gRPC
+
+        if self._settings.vision_target:
+            return Embedders(self._settings, None, None)
+        if not isinstance(self._queue, JobQueue):
+            raise needs_redis("a call on an embedder or a reranker with no vision_target")
+        return Embedders(self._settings, self._redis, self._queue)
+
+    async def _called_model(self) -> str:
+        """A vision service that is called directly runs one model, so it needs no name."""
+        if self._settings.vision_target:
+            return self._settings.model if "model" in self._settings.model_fields_set else ""
+        return await self._model()
 
     async def _model(self) -> str:
         is_named = "model" in self._settings.model_fields_set

@@ -7,6 +7,7 @@ from intarsia.background import BackgroundLoop
 from intarsia.client.arguments import SubmitOptions
 from intarsia.client.async_client import AsyncClient, Embedding
 from intarsia.client.images import ImageInput
+from intarsia.client.vectors import RerankOptions, VectorOptions, Vectors
 from intarsia.jobs.results import Delta, Result
 from intarsia.settings import Settings
 
@@ -80,6 +81,17 @@ class Client:
                 tensors=tensors,
             )
         )
+
+    def embed_texts(self, texts: str | Sequence[str], **options: Unpack[VectorOptions]) -> Vectors:
+        return self._loop.call(self._client.embed_texts(texts, **options))
+
+    def embed_images(
+        self, images: Sequence[ImageInput], *, pages: str = "", **options: Unpack[VectorOptions]
+    ) -> Vectors:
+        return self._loop.call(self._client.embed_images(images, pages=pages, **options))
+
+    def rerank(self, query: str, documents: Sequence[str], **options: Unpack[RerankOptions]) -> list[float]:
+        return self._loop.call(self._client.rerank(query, documents, **options))
 
     def close(self) -> None:
         if not self._loop.is_closed:

@@ -79,7 +79,8 @@ class Offers:
 
 
 def _answers(member: Member) -> bool:
-    return member.role == ("worker" if member.facts.task == TASK_GENERATE else "encoder")
+    has_decoder = member.facts.task == TASK_GENERATE or member.facts.pools_decoder
+    return member.role == ("worker" if has_decoder else "encoder")
 
 
 def _offer(name: str, own: Collection[Member]) -> Offer:

@@ -61,6 +61,26 @@ PRIORITY_LIVE: Priority.ValueType  # 0
 PRIORITY_BATCH: Priority.ValueType  # 1
 Global___Priority: _TypeAlias = Priority  # noqa: Y015
 
+class _Purpose:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _PurposeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Purpose.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    PURPOSE_UNSTATED: _Purpose.ValueType  # 0
+    """The model's default prompt, if it has one."""
+    PURPOSE_QUERY: _Purpose.ValueType  # 1
+    PURPOSE_DOCUMENT: _Purpose.ValueType  # 2
+
+class Purpose(_Purpose, metaclass=_PurposeEnumTypeWrapper):
+    """Some embedders put one prompt before a question, and another before what it should find."""
+
+PURPOSE_UNSTATED: Purpose.ValueType  # 0
+"""The model's default prompt, if it has one."""
+PURPOSE_QUERY: Purpose.ValueType  # 1
+PURPOSE_DOCUMENT: Purpose.ValueType  # 2
+Global___Purpose: _TypeAlias = Purpose  # noqa: Y015
+
 @_typing.final
 class ImageSource(_message.Message):
     """Where an image, a PDF or a video is, and how to read it."""

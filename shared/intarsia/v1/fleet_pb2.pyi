@@ -24,17 +24,17 @@ class _Task:
 class _TaskEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Task.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     TASK_GENERATE: _Task.ValueType  # 0
-    """It has a decoder, so workers answer for it."""
+    """Workers answer for it."""
     TASK_EMBED: _Task.ValueType  # 1
-    """These have none, so vision services answer for them."""
+    """Vision services answer for these, unless the model `pools_decoder`."""
     TASK_RERANK: _Task.ValueType  # 2
 
 class Task(_Task, metaclass=_TaskEnumTypeWrapper): ...
 
 TASK_GENERATE: Task.ValueType  # 0
-"""It has a decoder, so workers answer for it."""
+"""Workers answer for it."""
 TASK_EMBED: Task.ValueType  # 1
-"""These have none, so vision services answer for them."""
+"""Vision services answer for these, unless the model `pools_decoder`."""
 TASK_RERANK: Task.ValueType  # 2
 Global___Task: _TypeAlias = Task  # noqa: Y015
 
@@ -52,6 +52,8 @@ class ModelFacts(_message.Message):
     PARAMETERS_FIELD_NUMBER: _builtins.int
     WEIGHT_BYTES_FIELD_NUMBER: _builtins.int
     MODIFIED_AT_FIELD_NUMBER: _builtins.int
+    VECTOR_WIDTH_FIELD_NUMBER: _builtins.int
+    POOLS_DECODER_FIELD_NUMBER: _builtins.int
     MAX_POSITIONS_FIELD_NUMBER: _builtins.int
     CALLS_TOOLS_FIELD_NUMBER: _builtins.int
     THINKS_FIELD_NUMBER: _builtins.int
@@ -78,9 +80,13 @@ class ModelFacts(_message.Message):
     weight_bytes: _builtins.int
     modified_at: _builtins.int
     """Seconds since 1970."""
+    vector_width: _builtins.int
+    """Of an embedder: the values in a vector, and whether that is a decoder's last state, so that workers answer."""
+    pools_decoder: _builtins.bool
     max_positions: _builtins.int
-    """Of its decoder."""
+    """Of its decoder, or of an embedder's or a reranker's text."""
     calls_tools: _builtins.bool
+    """Of its decoder."""
     thinks: _builtins.bool
     page_prompt: _builtins.str
     """What `convert` asks of a page."""
@@ -89,7 +95,7 @@ class ModelFacts(_message.Message):
     device: _builtins.str
     precision: _builtins.str
     max_model_len: _builtins.int
-    """Tokens of a prompt and its answer together."""
+    """Tokens of a prompt and its answer together, or of a text to embed."""
     state: _builtins.str
     """From a supervisor that loads it on demand.
     "unloaded", "waiting", "loading" or "loaded".
@@ -113,6 +119,8 @@ class ModelFacts(_message.Message):
         parameters: _builtins.int = ...,
         weight_bytes: _builtins.int = ...,
         modified_at: _builtins.int = ...,
+        vector_width: _builtins.int = ...,
+        pools_decoder: _builtins.bool = ...,
         max_positions: _builtins.int = ...,
         calls_tools: _builtins.bool = ...,
         thinks: _builtins.bool = ...,
@@ -130,7 +138,7 @@ class ModelFacts(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "calls_tools", b"calls_tools", "device", b"device", "failures", b"failures", "family", b"family", "fingerprint", b"fingerprint", "gave_up", b"gave_up", "last_failure", b"last_failure", "max_model_len", b"max_model_len", "max_positions", b"max_positions", "modified_at", b"modified_at", "page_prompt", b"page_prompt", "parameters", b"parameters", "precision", b"precision", "starts_encoder", b"starts_encoder", "state", b"state", "task", b"task", "text_only", b"text_only", "thinks", b"thinks", "tower_fingerprint", b"tower_fingerprint", "unload_seconds", b"unload_seconds", "weight_bytes", b"weight_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "calls_tools", b"calls_tools", "device", b"device", "failures", b"failures", "family", b"family", "fingerprint", b"fingerprint", "gave_up", b"gave_up", "last_failure", b"last_failure", "max_model_len", b"max_model_len", "max_positions", b"max_positions", "modified_at", b"modified_at", "page_prompt", b"page_prompt", "parameters", b"parameters", "pools_decoder", b"pools_decoder", "precision", b"precision", "starts_encoder", b"starts_encoder", "state", b"state", "task", b"task", "text_only", b"text_only", "thinks", b"thinks", "tower_fingerprint", b"tower_fingerprint", "unload_seconds", b"unload_seconds", "vector_width", b"vector_width", "weight_bytes", b"weight_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

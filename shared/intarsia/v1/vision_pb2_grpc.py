@@ -45,6 +45,16 @@ class VisionStub:
                 request_serializer=intarsia_dot_v1_dot_vision__pb2.EmbedRequest.SerializeToString,
                 response_deserializer=intarsia_dot_v1_dot_vision__pb2.EmbedReply.FromString,
                 _registered_method=True)
+        self.Vectors = channel.unary_unary(
+                '/intarsia.v1.Vision/Vectors',
+                request_serializer=intarsia_dot_v1_dot_vision__pb2.VectorsRequest.SerializeToString,
+                response_deserializer=intarsia_dot_v1_dot_vision__pb2.VectorsReply.FromString,
+                _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/intarsia.v1.Vision/Rerank',
+                request_serializer=intarsia_dot_v1_dot_vision__pb2.RerankRequest.SerializeToString,
+                response_deserializer=intarsia_dot_v1_dot_vision__pb2.RerankReply.FromString,
+                _registered_method=True)
         self.Info = channel.unary_unary(
                 '/intarsia.v1.Vision/Info',
                 request_serializer=intarsia_dot_v1_dot_vision__pb2.InfoRequest.SerializeToString,
@@ -70,6 +80,20 @@ class VisionServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Vectors(self, request, context):
+        """Turns texts and images into an embedder's vectors.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """Scores documents for a query, with a cross-encoder.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Info(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -88,6 +112,16 @@ def add_VisionServicer_to_server(servicer, server):
                     servicer.Embed,
                     request_deserializer=intarsia_dot_v1_dot_vision__pb2.EmbedRequest.FromString,
                     response_serializer=intarsia_dot_v1_dot_vision__pb2.EmbedReply.SerializeToString,
+            ),
+            'Vectors': grpc.unary_unary_rpc_method_handler(
+                    servicer.Vectors,
+                    request_deserializer=intarsia_dot_v1_dot_vision__pb2.VectorsRequest.FromString,
+                    response_serializer=intarsia_dot_v1_dot_vision__pb2.VectorsReply.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=intarsia_dot_v1_dot_vision__pb2.RerankRequest.FromString,
+                    response_serializer=intarsia_dot_v1_dot_vision__pb2.RerankReply.SerializeToString,
             ),
             'Info': grpc.unary_unary_rpc_method_handler(
                     servicer.Info,
@@ -150,6 +184,60 @@ class Vision:
             '/intarsia.v1.Vision/Embed',
             intarsia_dot_v1_dot_vision__pb2.EmbedRequest.SerializeToString,
             intarsia_dot_v1_dot_vision__pb2.EmbedReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Vectors(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/intarsia.v1.Vision/Vectors',
+            intarsia_dot_v1_dot_vision__pb2.VectorsRequest.SerializeToString,
+            intarsia_dot_v1_dot_vision__pb2.VectorsReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/intarsia.v1.Vision/Rerank',
+            intarsia_dot_v1_dot_vision__pb2.RerankRequest.SerializeToString,
+            intarsia_dot_v1_dot_vision__pb2.RerankReply.FromString,
             options,
             channel_credentials,
             insecure,

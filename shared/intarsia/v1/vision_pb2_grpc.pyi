@@ -37,6 +37,10 @@ class VisionStub:
     """Answers with the layout of a token stream, then with each piece as it becomes ready."""
     Embed: _grpc.UnaryUnaryMultiCallable[_vision_pb2.EmbedRequest, _vision_pb2.EmbedReply]
     """Encodes images that are in no token stream."""
+    Vectors: _grpc.UnaryUnaryMultiCallable[_vision_pb2.VectorsRequest, _vision_pb2.VectorsReply]
+    """Turns texts and images into an embedder's vectors."""
+    Rerank: _grpc.UnaryUnaryMultiCallable[_vision_pb2.RerankRequest, _vision_pb2.RerankReply]
+    """Scores documents for a query, with a cross-encoder."""
     Info: _grpc.UnaryUnaryMultiCallable[_vision_pb2.InfoRequest, _vision_pb2.InfoReply]
 
 @_typing.type_check_only
@@ -48,6 +52,10 @@ class VisionAsyncStub(VisionStub):
     """Answers with the layout of a token stream, then with each piece as it becomes ready."""
     Embed: _aio.UnaryUnaryMultiCallable[_vision_pb2.EmbedRequest, _vision_pb2.EmbedReply]  # type: ignore[assignment]
     """Encodes images that are in no token stream."""
+    Vectors: _aio.UnaryUnaryMultiCallable[_vision_pb2.VectorsRequest, _vision_pb2.VectorsReply]  # type: ignore[assignment]
+    """Turns texts and images into an embedder's vectors."""
+    Rerank: _aio.UnaryUnaryMultiCallable[_vision_pb2.RerankRequest, _vision_pb2.RerankReply]  # type: ignore[assignment]
+    """Scores documents for a query, with a cross-encoder."""
     Info: _aio.UnaryUnaryMultiCallable[_vision_pb2.InfoRequest, _vision_pb2.InfoReply]  # type: ignore[assignment]
 
 class VisionServicer(metaclass=_abc_1.ABCMeta):
@@ -68,6 +76,22 @@ class VisionServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_vision_pb2.EmbedReply, _abc.Awaitable[_vision_pb2.EmbedReply]]:
         """Encodes images that are in no token stream."""
+
+    @_abc_1.abstractmethod
+    def Vectors(
+        self,
+        request: _vision_pb2.VectorsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_vision_pb2.VectorsReply, _abc.Awaitable[_vision_pb2.VectorsReply]]:
+        """Turns texts and images into an embedder's vectors."""
+
+    @_abc_1.abstractmethod
+    def Rerank(
+        self,
+        request: _vision_pb2.RerankRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_vision_pb2.RerankReply, _abc.Awaitable[_vision_pb2.RerankReply]]:
+        """Scores documents for a query, with a cross-encoder."""
 
     @_abc_1.abstractmethod
     def Info(
