@@ -1,7 +1,7 @@
 """The routes of Ollama's API that we serve."""
 
 from intarsia_gateway.http.route_table import RouteTable
-from intarsia_gateway.ollama import answer_routes, model_routes
+from intarsia_gateway.ollama import answer_routes, model_routes, system_one
 from intarsia_gateway.ollama.errors import error_body
 
 PREFIX = "/api/"
@@ -10,6 +10,7 @@ TABLE = RouteTable(
     [
         ("POST", "/api/chat", answer_routes.chat),
         ("POST", "/api/generate", answer_routes.generate),
+        ("POST", "/v1/systemone", system_one.score_questions),
         ("GET", "/api/tags", model_routes.list_models),
         ("POST", "/api/show", model_routes.show_model),
         ("GET", "/api/ps", model_routes.list_loaded_models),

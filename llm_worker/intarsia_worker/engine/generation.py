@@ -19,7 +19,7 @@ from intarsia_worker.engine.source_text import SourceText
 from intarsia_worker.text.answer_parser import AnswerParser
 from intarsia_worker.text.answer_shape import AnswerShape
 from intarsia_worker.text.detokenizer import Detokenizer
-from intarsia_worker.text.grammar import Grammar
+from intarsia_worker.text.grammar import Constraint
 
 
 class Generation:
@@ -34,7 +34,7 @@ class Generation:
         max_total_tokens: int,
         stop_token_ids: Iterable[int] = (),
         choice: int = 0,
-        grammar: Grammar | None = None,
+        grammar: Constraint | None = None,
         is_live: bool = True,
         strips_first_space: bool = False,
         shape: AnswerShape | None = None,
@@ -164,6 +164,7 @@ def generations_of(
     """One for each choice, caught up with the tokens that it has already."""
     generations = []
     for choice, token_ids in request.choices.items():
+        grammar = request.own_grammars[choice] if request.own_grammars else request.grammar
         generation = Generation(
             request.prompt,
             request.sampling,
@@ -172,7 +173,7 @@ def generations_of(
             stop_token_ids=stop_token_ids,
             choice=choice,
             source=source,
-            grammar=request.grammar and request.grammar.copy(),
+            grammar=grammar and grammar.copy(),
             is_live=request.is_live,
             strips_first_space=request.strips_first_space,
             shape=request.shape,

@@ -8,7 +8,7 @@ from intarsia.errors import IntarsiaError
 from intarsia.v1.jobs_pb2 import Sampling, Tokens
 from intarsia_worker.engine.prompt import Prompt
 from intarsia_worker.text.answer_shape import AnswerShape
-from intarsia_worker.text.grammar import Grammar
+from intarsia_worker.text.grammar import Constraint
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,13 @@ class Progress:
 class Request:
     prompt: Prompt  # its embeddings may still be arriving
     sampling: Sampling  # with a seed
-    grammar: Grammar | None  # at its start, for each choice to copy
+    grammar: Constraint | None  # at its start, for each choice to copy
     choices: Mapping[int, Sequence[int]]  # those to generate, each with the tokens that it has already
     is_live: bool
     on_progress: Callable[[Progress], None]
     strips_first_space: bool = False  # from each choice's text
     shape: AnswerShape | None = None  # if set, each choice's tokens go through an AnswerParser
+    own_grammars: Sequence[Constraint] = ()  # if set, each choice copies its own instead of `grammar`
 
 
 class Engine(Protocol):

@@ -23,7 +23,8 @@ from intarsia_worker.jobs.services import Services
 from intarsia_worker.jobs.shaping import answer_shape, strips_first_space
 from intarsia_worker.text.answer_grammar import answer_grammar
 from intarsia_worker.text.answer_shape import AnswerShape
-from intarsia_worker.text.grammar import Grammar, grammar_tokenizer
+from intarsia_worker.text.given_answer import GivenAnswer, given_answers
+from intarsia_worker.text.grammar import Constraint, Grammar, grammar_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -123,8 +124,6 @@ class JobRun:
             return
         check_ids(sampling.logit_bias, services.family.decoder.vocab_size, "logit_bias")
         check_ids(sampling.stop_token_ids, services.family.decoder.vocab_size, "stop_token_ids")
-        if sampling.forced_text and (sampling.json_schema or self.job.chat.tools):
-            raise InvalidRequest("forced_text leaves no room for a JSON schema or tools", "forced_text")
         if sampling.json_schema:
             await asyncio.to_thread(self._compile_schema)
         pinned_hashes = list(self._started.content_hashes) if self._started else []
@@ -148,8 +147,17 @@ class JobRun:
             self._result.usage.image_tokens = image_tokens
         choices = self._unfinished_choices()
         self._num_unfinished = len(choices)
-        is_slow = self.job.chat.tools or self._grammar or self.job.sampling.forced_text
-        shape, grammar = await asyncio.to_thread(self._plan, prompt) if is_slow else self._plan(prompt)
+        is_spaced = strips_first_space(self.job, prompt.token_ids, self._services.tokenizer)
+        grammar: Constraint | None
+        given: list[GivenAnswer] = []
+        if self.job.sampling.forced_text or self.job.sampling.options:
+            given = await asyncio.to_thread(
+                given_answers, self.job.sampling, self._services.tokenizer, is_spaced
+            )
+            shape, grammar = None, given[0]
+        else:
+            is_slow = self.job.chat.tools or self._grammar
+            shape, grammar = await asyncio.to_thread(self._plan, prompt) if is_slow else self._plan(prompt)
         self._request = Request(
             prompt,
             self.job.sampling,
@@ -157,8 +165,9 @@ class JobRun:
             choices,
             self.is_live,
             self._on_progress,
-            strips_first_space=strips_first_space(self.job, prompt.token_ids, self._services.tokenizer),
+            strips_first_space=is_spaced,
             shape=None if shape and shape.is_plain else shape,
+            own_grammars=given,
         )
         await self._services.engine.add(self._request)
         if self._started is None:
@@ -178,9 +187,6 @@ class JobRun:
     def _plan(self, prompt: Prompt) -> tuple[AnswerShape | None, Grammar | None]:
         """Token ids went through no template, so their answer has no parts."""
         tokenizer = self._services.tokenizer
-        if text := self.job.sampling.forced_text:
-            is_spaced = strips_first_space(self.job, prompt.token_ids, tokenizer)
-            return None, Grammar.from_text(text, grammar_tokenizer(tokenizer), is_spaced)
         if not self.job.HasField("chat"):
             return None, self._grammar
         shape = answer_shape(self.job, prompt.token_ids, tokenizer, self._services.renderer.template)

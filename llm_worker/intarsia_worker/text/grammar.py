@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -13,15 +13,27 @@ from intarsia.schemas.shape import MAX_FORCED_BYTES, MAX_WIDTH
 from intarsia.tensors import IntArray
 from intarsia_runtime.models.base import DecoderFamily
 from intarsia_runtime.tokenizers.base import Tokenizer
-from intarsia_worker.text.tags import literal
-
-MAX_TEXT_BYTES = 1024  # of an answer that is forced whole
 
 # Free whitespace would let a model pad for ever; these are the separators that models see most.
 JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 # The parser takes about four items for each unit of a schema's width, and these leave it room.
 _LIMITS = LLParserLimits(max_items_in_row=6 * MAX_WIDTH, step_max_items=100 * MAX_WIDTH)
+
+
+class Constraint(Protocol):
+    """What an engine needs of a `Grammar`."""
+
+    source: str
+
+    def copy(self) -> "Constraint": ...
+
+    @property
+    def is_complete(self) -> bool: ...
+
+    def masks(self, draft: Sequence[int]) -> list[IntArray]: ...
+
+    def accept(self, token_id: int) -> None: ...
 
 
 class Grammar:
@@ -49,14 +61,6 @@ class Grammar:
                 "continue_final_message",
             )
         return grammar
-
-    @classmethod
-    def from_text(cls, text: str, tokenizer: LLTokenizer, opens_with_space: bool) -> Self:
-        if (size := len(text.encode())) > MAX_TEXT_BYTES:
-            raise InvalidRequest(
-                f"forced_text has {size} bytes, and the limit is {MAX_TEXT_BYTES}", "forced_text"
-            )
-        return cls.from_source(f"start: {literal(' ' * opens_with_space + text)}", tokenizer, "forced_text")
 
     @classmethod
     def from_source(cls, source: str, tokenizer: LLTokenizer, param: str) -> Self:

@@ -34,6 +34,7 @@ MAX_LOGIT_BIASES = 4096
 MAX_NGRAM_SIZE = 256
 MAX_SCHEMA_LENGTH = 2**18
 MAX_FPS = 1000
+MAX_GIVEN_BYTES = 1024  # of an answer that is given, to measure its likelihood
 
 _SCHEME = re.compile(r"\s*([a-z][a-z0-9+.-]+):", re.IGNORECASE)
 
@@ -161,6 +162,7 @@ def validate_job(job: Job) -> None:
     elif not job.tokens.ids:
         raise InvalidRequest("the job has neither messages nor token ids")
     validate_sampling(job.sampling)
+    _validate_given_answers(job)
 
 
 def validate_sampling(sampling: Sampling) -> None:
@@ -203,6 +205,18 @@ def validate_sampling(sampling: Sampling) -> None:
             f"and the limit is {MAX_SCHEMA_LENGTH}",
             "response_format",
         )
+
+
+def _validate_given_answers(job: Job) -> None:
+    sampling = job.sampling
+    name = "options" if sampling.options else "forced_text"
+    texts = [*sampling.options, *filter(None, [sampling.forced_text])]
+    if texts and (sampling.json_schema or job.chat.tools):
+        raise InvalidRequest(f"{name} leaves no room for a JSON schema or tools", name)
+    if sampling.options and (sampling.forced_text or len(texts) != (sampling.n or 1)):
+        raise InvalidRequest("options needs one text for each of the n choices, and no forced_text", name)
+    if (size := max((len(text.encode()) for text in texts), default=0)) > MAX_GIVEN_BYTES:
+        raise InvalidRequest(f"a text of {name} has {size} bytes, and the limit is {MAX_GIVEN_BYTES}", name)
 
 
 def _image_options(
