@@ -26,8 +26,8 @@ _NOT_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
-def open_text(path: Path) -> IO[str]:
-    return path.open("w", encoding="utf-8", errors="backslashreplace", newline="")
+def open_text(path: Path, encoding: str = "utf-8") -> IO[str]:
+    return path.open("w", encoding=encoding, errors="backslashreplace", newline="")
 
 
 def write_jsonl(path: Path, columns: list[str], records: Records) -> None:
@@ -37,7 +37,7 @@ def write_jsonl(path: Path, columns: list[str], records: Records) -> None:
 
 
 def write_csv(path: Path, columns: list[str], records: Records) -> None:
-    with open_text(path) as file:
+    with open_text(path, "utf-8-sig") as file:  # without the mark, Excel reads it in the system's code page
         writer = csv.writer(file)
         writer.writerow(map(_csv_cell, columns))
         writer.writerows([_csv_cell(record[column]) for column in columns] for record in records)

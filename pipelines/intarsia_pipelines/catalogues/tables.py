@@ -1,18 +1,21 @@
 """CSV, TSV and XLSX: finding the header, and naming each row's cells by it."""
 
 import csv
-import datetime
+import os
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from intarsia.errors import InvalidRequest
 from intarsia_pipelines.catalogues.text_files import MAX_LINE_LENGTH, read_lines
-from intarsia_pipelines.runs.rows import FILE_SUFFIXES, Row, cell_text, is_url, plain_name, suffix_of
+from intarsia_pipelines.runs.rows import FILE_SUFFIXES, Row, Source, cell_text, is_url, plain_name, suffix_of
+
+if TYPE_CHECKING:
+    from intarsia_pipelines.catalogues.sheets import Sheet
 
 HEADER_ROWS = 50  # how far down the header may be
 DELIMITERS = ",;\t|"
@@ -55,21 +58,23 @@ def xlsx_rows(path: Path, sheet_name: str | None, image_column: str) -> Iterator
             closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book,
         ):
             sheet = _choose_sheet(book.worksheets, path, sheet_name, image_column)
-            yield from _rows(_sheet_records(sheet), path, image_column, "")
+            yield from _rows(_sheet_records(sheet, path, image_column), path, image_column, "")
     except (InvalidRequest, PermissionError):
         raise
     except Exception as error:  # the ZIP and XML readers raise many types
         raise InvalidRequest(f"{path} is damaged, or is not an XLSX workbook: {error}") from None
 
 
-def _choose_sheet(sheets: list[Any], path: Path, name: str | None, image_column: str) -> Any:
+def _choose_sheet(sheets: list[Any], path: Path, name: str | None, image_column: str) -> "Sheet":
+    from intarsia_pipelines.catalogues.sheets import Sheet
+
     if name is not None:
         for sheet in sheets:
             if sheet.title.strip().casefold() == name.strip().casefold():
-                return sheet
+                return Sheet(sheet)
         raise InvalidRequest(f"{path} has no sheet {name!r}; it has {_listed(s.title for s in sheets)}")
-    visible = [sheet for sheet in sheets if sheet.sheet_state == "visible"]
-    starts = {sheet: list(islice(_sheet_records(sheet), HEADER_ROWS)) for sheet in visible}
+    visible = [Sheet(sheet) for sheet in sheets if sheet.sheet_state == "visible"]
+    starts = {sheet: list(islice(_tidy_records(sheet.rows()), HEADER_ROWS)) for sheet in visible}
     tables = [sheet for sheet in visible if _find_header(starts[sheet], image_column) is not None]
     if len(tables) > 1:
         titles = _listed(sheet.title for sheet in tables)
@@ -79,26 +84,24 @@ def _choose_sheet(sheets: list[Any], path: Path, name: str | None, image_column:
     return tables[0]
 
 
-def _sheet_records(sheet: Any) -> Iterator[Record]:
-    sheet.reset_dimensions()  # some programs state a size of one cell
-    for number, row in enumerate(sheet.iter_rows(), 1):
-        if cells := _trimmed([_sheet_value(cell) for cell in row]):
+def _sheet_records(sheet: "Sheet", path: Path, image_column: str) -> Iterator[Record]:
+    start = list(islice(_tidy_records(sheet.rows()), HEADER_ROWS))
+    if (index := _find_header(start, image_column)) is None:
+        return iter(start)
+    number, header = start[index]
+    column = [plain_name(cell_text(name)) for name in header].index(plain_name(image_column)) + 1
+
+    def is_image(text: str) -> bool:
+        place = Source((), path.parent).locate(text.strip())
+        return isinstance(place, str) or os.path.isfile(place)  # noqa: PTH113 (a name may be too long)
+
+    return _tidy_records(sheet.rows_with_images(number, column, is_image))
+
+
+def _tidy_records(rows: Iterable[Record]) -> Iterator[Record]:
+    for number, values in rows:
+        if cells := _trimmed([_tidy(value) if isinstance(value, str) else value for value in values]):
             yield number, cells
-
-
-def _sheet_value(cell: Any) -> Any:
-    value = cell.value
-    if isinstance(value, str):
-        return _tidy(value.replace("_x000D_", "\r"))
-    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
-        return value.date().isoformat()
-    if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
-        return str(value)
-    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
-        value = int(value)
-    if type(value) is int and re.fullmatch("00+", cell.number_format or ""):  # a code shown with its zeros
-        return str(value).zfill(len(cell.number_format))
-    return "" if value is None else value
 
 
 def _csv_records(path: Path, encoding: str, delimiter: str) -> Iterator[Record]:

@@ -1,42 +1,25 @@
-"""Text files in whichever encoding they were saved."""
+"""Text files: in any form of Unicode, or in an encoding that the user names."""
 
-import logging
 from collections.abc import Iterator
 from pathlib import Path
 
 from intarsia.errors import InvalidRequest
 
-log = logging.getLogger(__name__)
-
 MAX_LINE_LENGTH = 2**28
 SAMPLE_BYTES = 2**16
-# What Excel and Notepad save. Left to choose from all that it knows, chardet reads "café.jpg" as Mac Roman.
+# No code page is guessed: a few accents fit several, and "Noël" in cp1252 is as good a "Noėl" in cp1257.
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
-_ENCODINGS += [*(f"cp{page}" for page in range(1250, 1258)), "cp874", "cp932", "gb18030", "cp949", "cp950"]
 
 
 def detect_encoding(path: Path) -> str:
     import chardet  # here, since only a text file needs it
 
-    found = chardet.detect(
-        _sample(path), max_bytes=SAMPLE_BYTES, include_encodings=_ENCODINGS, compat_names=False
-    )
+    with path.open("rb") as file:
+        start = file.read(SAMPLE_BYTES)
+    found = chardet.detect(start, include_encodings=_ENCODINGS, no_match_encoding="utf-8", compat_names=False)
     if not (encoding := found["encoding"]):
         raise InvalidRequest(f"{path} does not look like text; if it is, pass --encoding")
-    if not encoding.startswith("utf"):
-        log.warning("%s is not UTF-8, and is read as %s; if that is wrong, pass --encoding", path, encoding)
     return encoding
-
-
-def _sample(path: Path) -> bytes:
-    """Leaves out lines of plain ASCII, since a large file's first accent may be in its last row."""
-    sample = bytearray()
-    with path.open("rb") as file:
-        # Going past the limit tells chardet that the sample may end inside a character.
-        while len(sample) <= SAMPLE_BYTES and (line := file.readline(SAMPLE_BYTES)):
-            if not line.isascii() or 0 in line:  # UTF-16 is full of zero bytes
-                sample += line
-    return bytes(sample)
 
 
 def read_lines(path: Path, encoding: str) -> Iterator[str]:
@@ -67,5 +50,6 @@ def _raw_lines(path: Path, encoding: str) -> Iterator[str]:
 
 def _undecodable(path: Path, line: int, encoding: str) -> InvalidRequest:
     return InvalidRequest(
-        f"{path}, line {line}, is not {encoding} text; save it as UTF-8, or pass --encoding"
+        f"{path}, line {line}, is not {encoding} text. Save it as UTF-8, or name its encoding: "
+        "Excel's plain CSV needs --encoding cp1252 in Western Europe and the Americas"
     )

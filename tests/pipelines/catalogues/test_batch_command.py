@@ -90,7 +90,7 @@ def test_only_failures_are_retried_and_only_when_asked(batch, tiny_stack, tmp_pa
     jobs = NewJobs(tiny_stack)
     assert (batch(table, out), len(jobs.states())) == (3, 0)
     assert (batch(table, out, retry_failed=True), len(jobs.states())) == (0, 1)
-    with out.open(newline="") as file:
+    with out.open(newline="", encoding="utf-8-sig") as file:
         assert [(row["SKU"], row["error"]) for row in csv.DictReader(file)] == [("'=1+1", ""), ("2", "")]
     out.write_text("edited")
     assert (batch(table, out, overwrite=True, prompts=("New",)), len(jobs.states())) == (0, 3)

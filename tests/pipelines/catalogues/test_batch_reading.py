@@ -22,7 +22,7 @@ JSON_LINES = "".join(
     json.dumps(dict(zip(("id", "image", "prompt"), row, strict=True)), ensure_ascii=False) + "\n"
     for row in EXPECTED
 )
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 SPELLINGS = {
     "crlf.csv": CLEAN.replace("\n", "\r\n"),
     "cr.csv": CLEAN.replace("\n", "\r"),
@@ -85,37 +85,27 @@ def test_each_encoding_reads_like_utf8(tmp_path, name, text, encoding):
 @pytest.mark.parametrize(
     ("encoding", "name"),
     [
-        ("cp1252", "café"),
+        *(("cp1252", name) for name in ("Noël", "café", "Hélène", "£20")),
+        ("cp1250", "Łódź"),
+        ("cp1257", "Klaipėda"),
         ("cp1251", "чек"),
-        ("cp1253", "σπίτι"),
         ("cp932", "領収書"),
         ("gbk", "发票"),
     ],
 )
-def test_one_file_name_tells_the_code_page_and_a_warning_names_it(tmp_path, caplog, encoding, name):
-    _, [row] = read(saved(tmp_path, "a.csv", f"image\n{name}.png\n", encoding))
-    assert row.image == f"{name}.png"
-    assert "--encoding" in caplog.text
+def test_a_code_page_is_never_guessed_and_is_read_once_it_is_named(tmp_path, encoding, name):
+    path = saved(tmp_path, "a.csv", f"image\n{name}.png\n", encoding)
+    with pytest.raises(InvalidRequest, match=r"line 2, is not utf-8.*--encoding"):
+        read(path)
+    assert read(path, encoding=encoding)[1][0].image == f"{name}.png"
 
 
-@pytest.mark.parametrize(
-    ("encoding", "prompt"),
-    [
-        ("cp1251", "Что изображено на этой фотографии? Опишите подробно."),
-        ("cp932", "この写真には何が写っていますか。"),
-    ],
-)
-def test_a_code_page_is_told_by_its_text(tmp_path, encoding, prompt):
-    assert table(saved(tmp_path, "a.csv", f"id,image,prompt\n1,a.png,{prompt}\n", encoding))[0][2] == prompt
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-def test_the_only_accent_may_be_in_the_last_row_of_a_large_file(tmp_path, encoding):
-    path = saved(tmp_path, "a.txt", f"{'a' * 200}.jpg\n" * 2000 + "café.jpg\n", encoding)
+def test_the_only_accent_may_be_in_the_last_row_of_a_large_file(tmp_path):
+    path = saved(tmp_path, "a.txt", f"{'a' * 200}.jpg\n" * 2000 + "café.jpg\n")
     assert read(path)[1][-1].image == "café.jpg"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp932"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_the_sample_may_end_inside_a_character(tmp_path, encoding):
     for padding in ("", "x", "xx"):
         path = saved(tmp_path, "a.txt", padding + "この写真には何が写っていますか。" * 3000, encoding)
@@ -126,11 +116,6 @@ def test_a_byte_that_the_encoding_lacks_is_refused_with_its_line(tmp_path):
     (path := tmp_path / "a.csv").write_bytes(("image\n" + "é.png\n" * 10_000).encode() + b"\xe9.png\n")
     with pytest.raises(InvalidRequest, match="line 10002, is not utf-8"):
         read(path)
-
-
-def test_a_named_encoding_wins(tmp_path):
-    path = saved(tmp_path, "a.csv", "id,image,prompt\n1,a.png,č\n", "cp1250")
-    assert table(path, encoding="cp1250") == [("1", "a.png", "č")]
 
 
 def test_a_workbook_with_a_title_a_margin_and_other_sheets(tmp_path):
