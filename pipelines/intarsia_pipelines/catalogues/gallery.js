@@ -11,6 +11,7 @@ const $ = (id) => document.getElementById(id);
 const fold = (text) => text.normalize("NFKD").replace(/\p{M}/gu, "").toLowerCase();
 const wordsOf = (text) => fold(text).split(/\s+/).filter(Boolean);
 const isNumber = (text) => /^-?(0|[1-9]\d*)(\.\d+)?(e[+-]?\d+)?$/i.test(text);
+const percent = (share) => Math.round(100 * share);
 const { compare } = new Intl.Collator(undefined, { numeric: true });
 
 // A string among the children becomes text, never markup.
@@ -39,12 +40,14 @@ function choiceFilter(name, choices) {
 
 const counted = (text, test) => [`${text} (${rows.filter(test).length.toLocaleString("en")})`, test];
 
-function rangeFilter(column) {
-  const bound = (word) => element("input", { type: "number", step: "any", placeholder: word, ariaLabel: `${column} ${word}` });
+// A probability is filtered as the cards show it.
+function rangeFilter(column, isShare) {
+  const bound = (word) => element("input", { type: "number", step: "any", placeholder: isShare ? `${word} %` : word, ariaLabel: `${column} ${word}` });
   const [from, to] = [bound("from"), bound("to")];
   function test() {
     const [least, most] = [from.valueAsNumber, to.valueAsNumber];
-    if (from.value || to.value) return (row) => valuesOf(row, column).some((value) => !(value < least || value > most));
+    const isWithin = (value) => !(value < least || value > most);
+    if (from.value || to.value) return (row) => valuesOf(row, column).map(isShare ? percent : Number).some(isWithin);
   }
   return { node: element("div", { className: "range" }, element("span", {}, column), from, to), test };
 }
@@ -67,7 +70,8 @@ function textFilter(column) {
 function fieldOf(column) {
   const values = [...new Set(rows.flatMap((row) => valuesOf(row, column)))];
   const isNumeric = values.length > 0 && values.every(isNumber);
-  if (isNumeric) return { column, isNumeric, filter: rangeFilter(column) };
+  const isShare = isNumeric && PROBABILITY.test(column) && values.every((value) => value >= 0 && value <= 1);
+  if (isNumeric) return { column, isNumeric, isShare, filter: rangeFilter(column, isShare) };
   const isChoice = values.length <= MAX_CHOICES && values.every((value) => value.length <= MAX_CHOICE_LENGTH);
   if (!isChoice) return { column, filter: textFilter(column) };
   const choices = values.sort(compare).map((value) => counted(value, (row) => valuesOf(row, column).includes(value)));
@@ -90,7 +94,7 @@ function ordered(keyOf, sign) {
   };
 }
 
-const probabilities = fields.filter(({ column, isNumeric }) => isNumeric && PROBABILITY.test(column)).map(({ column }) => column);
+const probabilities = fields.filter(({ isShare }) => isShare).map(({ column }) => column);
 const leastProbability = (row) => probabilities.flatMap((column) => valuesOf(row, column)).map(Number).sort((a, b) => a - b)[0];
 const orders = [
   ["Input order", (some) => some],
@@ -104,10 +108,16 @@ const orders = [
 
 let sorted = { index: 0, rows };
 
+// The search finds only what a row's card or large view shows.
+function textOf(row) {
+  const values = (cells) => Object.entries(cells).flatMap(([column, value]) => (probabilities.includes(column) ? [] : value));
+  const found = row.answers?.map(({ text }) => text) ?? values(row.found);
+  return (row.text ??= fold([row.label, row.error, ...found, ...values(row.given)].join("\n")));
+}
+
 function update() {
   const words = wordsOf($("search").value);
   const tests = filters.map((filter) => filter.test()).filter(Boolean);
-  const textOf = (row) => (row.text ??= fold([row.label, row.error, ...row.cells.values()].join("\n")));
   const index = $("sort").selectedIndex;
   if (index !== sorted.index) sorted = { index, rows: orders[index][1](rows) };
   shown = sorted.rows.filter((row) => tests.every((test) => test(row)) && words.every((word) => textOf(row).includes(word)));
@@ -140,18 +150,19 @@ function cellList(cells) {
   const chances = new Map(probabilities.map((column) => [column.replace(PROBABILITY, ""), cells[column]]));
   const isBeside = (column) => probabilities.includes(column) && Object.hasOwn(cells, column.replace(PROBABILITY, ""));
   const pairs = Object.entries(cells).filter(([column]) => !isBeside(column)).flatMap(([column, value]) => {
-    const chance = chances.get(column);
-    const mark = chance ? element("small", { className: chance < DOUBTFUL ? "doubtful" : "" }, `${Math.round(100 * chance)}%`) : "";
-    return [element("dt", {}, column), element("dd", { dir: "auto" }, [value].flat().join(", "), mark)];
+    const isAlone = probabilities.includes(column);
+    const chance = isAlone ? value : chances.get(column);
+    const mark = chance ? element("small", { className: chance < DOUBTFUL ? "doubtful" : "" }, `${percent(chance)}%`) : "";
+    return [element("dt", {}, column), element("dd", { dir: "auto" }, isAlone ? "" : [value].flat().join(", "), mark)];
   });
   return element("dl", {}, ...pairs);
 }
 
 function contentOf(row, isWhole) {
   const prompt = (text) => element("h3", { dir: "auto" }, text);
-  const answers = row.answers?.flatMap(({ text, isCut }, number) => [
+  const answers = row.answers?.flatMap(({ text, ending }, number) => [
     isWhole || !hasOnePrompt ? prompt(row.prompts[number]) : "",
-    element("p", { dir: "auto" }, text, isCut ? element("small", { className: "doubtful" }, "cut") : ""),
+    element("p", { dir: "auto" }, text, ending ? element("small", { className: "doubtful" }, ending) : ""),
   ]);
   return [
     element("h2", {}, element("span", {}, `${row.position} `), element("bdi", {}, row.label)),
@@ -192,14 +203,7 @@ function addCards(count) {
 
 let opened = 0;
 
-// The file itself takes the small copy's place, if it is still there and the browser can show it. No URL is fetched.
-function showOriginal(row) {
-  if (!row.original.startsWith("./") || row.page) return;
-  const original = row.isVideo ? element("video", { controls: true }) : element("img", { alt: "" });
-  original.onload = original.onloadeddata = () => $("viewer").open && shown[opened] === row && $("stage").replaceChildren(original);
-  original.src = row.original;
-}
-
+// It shows the copy in this page, since another file may have taken the original's place.
 function openRow(index) {
   const row = shown[index];
   if (!row) return;
@@ -212,13 +216,12 @@ function openRow(index) {
   $("place").textContent = `${(index + 1).toLocaleString("en")} of ${shown.length.toLocaleString("en")}`;
   [$("previous").ariaDisabled, $("next").ariaDisabled] = [String(index === 0), String(index === shown.length - 1)];
   if (!$("viewer").open) $("viewer").showModal();
-  showOriginal(row);
 }
 
 $("previous").onclick = () => openRow(opened - 1);
 $("next").onclick = () => openRow(opened + 1);
 $("close").onclick = () => $("viewer").close();
-$("viewer").onclick = ({ target }) => target === $("viewer") && $("viewer").close();
+$("viewer").addEventListener("click", ({ target }) => target === $("viewer") && $("viewer").close());
 $("viewer").onclose = () => {
   if ($("viewer").open) return; // the event comes late, and another row may be open by then
   $("stage").replaceChildren();
@@ -227,7 +230,7 @@ $("viewer").onclose = () => {
 };
 addEventListener("keydown", (event) => {
   const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
-  if ($("viewer").open && step && !event.target.matches("video")) openRow(opened + step);
+  if ($("viewer").open && step) openRow(opened + step);
   if (event.key !== "/" || $("viewer").open || event.target.matches("input")) return;
   event.preventDefault();
   $("search").focus();

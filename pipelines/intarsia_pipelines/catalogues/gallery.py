@@ -33,13 +33,14 @@ from intarsia_pipelines.catalogues.questions import Questions, error_of
 from intarsia_pipelines.results import Progress
 from intarsia_pipelines.runs.files import read_image
 from intarsia_pipelines.runs.journal import Entry
-from intarsia_pipelines.runs.rows import Row, cell_text
+from intarsia_pipelines.runs.rows import cell_text
 
 MAX_ROWS = 20_000  # of answered rows, and as many of failed ones; a browser holds them all
 # The pictures share this many pixels, so that a small gallery is sharp and a large one still opens.
 PIXELS = 400_000_000
 LEAST_SIDE, MOST_SIDE = 240, 1280
 ROWS_AT_ONCE = 8
+_ENDINGS = {"length": "cut", "repetition": "looped"}
 
 
 class Gallery:
@@ -67,7 +68,7 @@ class Gallery:
             with open_text(path) as file, tempfile.TemporaryFile("w+", dir=path.parent) as pictures:
                 file.write(f'{head}<script id="rows" type="application/jsonl">')
                 while some := list(islice(shown, ROWS_AT_ONCE)):
-                    drawn = await asyncio.gather(*(self._picture(entry.row, side) for entry in some))
+                    drawn = await asyncio.gather(*(self._picture(entry, side) for entry in some))
                     for entry, picture in zip(some, drawn, strict=True):
                         row = self._row(entry, path.parent) | {"hasPicture": bool(picture)}
                         # With no "<", no text can end the element.
@@ -89,10 +90,14 @@ class Gallery:
         # Where an id is the label, the file's name is kept for the search.
         is_image_hidden = label.startswith(row.image) or url_scheme(row.image) == "data"
         left_out = "", error, row.image if is_image_hidden else ""
+        output = self._questions.cells(entry)
+        notes = output.get(self._questions.notes_column or "") or ""
         cells = {
             column: [*map(cell_text, value)] if isinstance(value, list) else cell_text(value)
-            for column, value in self._questions.cells(entry).items()
-            if value is not None and value not in left_out
+            for column, value in output.items()
+            if value is not None
+            and value not in left_out
+            and not _rates_a_dropped_value(column, output, notes)
         }
         good = [answer for _, answer in sorted(entry.answers.items()) if not answer.error]
         prompts = [
@@ -108,15 +113,19 @@ class Gallery:
             "prompts": prompts,
             "answers": None
             if self._options.schema
-            else [{"text": answer.text, "isCut": answer.finish_reason == "length"} for answer in good],
+            else [{"text": answer.text, "ending": _ENDINGS.get(answer.finish_reason)} for answer in good],
             "error": error,
             "original": _link_to(place, folder),
             "page": row.page,
-            "isVideo": place is not None and is_video(place),
+            "isVideo": place is not None and self._is_video(place),
         }
 
-    async def _picture(self, row: Row, side: int) -> str:
-        """In base64; empty if there is none."""
+    def _is_video(self, place: str | Path) -> bool:
+        return is_video(place, bool(self._options.fps or self._options.num_frames))
+
+    async def _picture(self, entry: Entry, side: int) -> str:
+        """In base64; empty if there is none, or if the file is no longer the one that was asked about."""
+        row = entry.row
         if (place := self._questions.image(row)) is None:
             return ""
 
@@ -126,10 +135,27 @@ class Gallery:
 
         source = ImageSource(pages=str(row.page) if row.page else self._options.pages)
         with suppress(IntarsiaError):
-            data = await read_image(place, self._fetcher, self._settings)
+            data = await read_image(place, self._fetcher, self._settings, as_video := self._is_video(place))
+            sent = {answer.file_hash for answer in entry.answers.values() if answer.file_hash}
+            if sent - {hashlib.sha256(data).hexdigest()}:
+                return ""
+            if as_video:
+                async with self._decoder.open_video(data) as (clip, frame_at):
+                    frame = await frame_at(clip.num_frames // 2)  # the first is often black
+                    return await asyncio.to_thread(_encoded, frame, side)
             async with aclosing(self._decoder.decode(data, source, size_for)) as pictures:
                 return await asyncio.to_thread(_encoded, (await anext(pictures)).image, side)
         return ""
+
+
+def _rates_a_dropped_value(column: str, cells: dict[str, Any], notes: str) -> bool:
+    """Whether it is the probability of a value that was left empty, as a note then says."""
+    if (name := column.removesuffix("_probability")) == column or f"; {name}: " not in f"; {notes}":
+        return False
+    value: Any = cells
+    for key in [name] if name in cells else name.split("."):
+        value = value.get(key) if isinstance(value, dict) else None
+    return value is None
 
 
 def _encoded(image: Image.Image, side: int) -> str:

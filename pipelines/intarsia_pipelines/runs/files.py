@@ -39,7 +39,9 @@ def read_file(path: Path, settings: Settings, is_video: bool = False) -> bytes:
         raise ImageError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
 
 
-async def read_image(place: str | Path, fetcher: "Fetcher", settings: Settings) -> bytes:
+async def read_image(
+    place: str | Path, fetcher: "Fetcher", settings: Settings, is_video: bool = False
+) -> bytes:
     if isinstance(place, Path):
-        return await asyncio.to_thread(read_file, place, settings)
-    return (await fetcher.fetch(place)).data or b""
+        return await asyncio.to_thread(read_file, place, settings, is_video)
+    return (await fetcher.fetch(place, None, is_video)).data or b""

@@ -1,16 +1,20 @@
 """The gallery, opened as a file in a real browser."""
 
 import asyncio
+import hashlib
 import json
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
+from PIL import Image
 from playwright.sync_api import expect
 
+from intarsia_pipelines.catalogues.field_questions import FieldQuestions
 from intarsia_pipelines.catalogues.gallery import Gallery
 from intarsia_pipelines.catalogues.questions import TableQuestions
 from intarsia_pipelines.runs.journal import Answer, Entry
+from testbed.videos import numbered_video
 from testbed.vision import picture
 from tests.pipelines.catalogues.batch_inputs import SETTINGS, draw_pdf, options_for, read
 from tests.support.browser import PHONE, chromium, small_targets, watched_page
@@ -48,7 +52,11 @@ def open_gallery(page, folder, cells, answers, **options):
         Entry(n, "", row, {0: answer}) for n, (row, answer) in enumerate(zip(rows, answers, strict=True), 1)
     ]
     tally = SimpleNamespace(total=len(rows), failed=sum(bool(answer.error) for answer in answers))
-    gallery = Gallery(TableQuestions(source, options, SETTINGS), options, SETTINGS)
+    gallery = Gallery(
+        (FieldQuestions if options.per_field else TableQuestions)(source, options, SETTINGS),
+        options,
+        SETTINGS,
+    )
     with ThreadPoolExecutor(1) as thread:
         thread.submit(asyncio.run, gallery.write(folder / "out.html", entries, tally)).result()
     page.goto((folder / "out.html").as_uri())
@@ -63,7 +71,7 @@ def test_pictures_open_large_and_long_answers_can_be_read_whole(page, tmp_path):
     viewer, stage = page.get_by_role("dialog"), page.locator("#stage img")
     expect(page.get_by_role("button", name="Read all")).to_have_count(1)
     page.get_by_role("button", name="Read all").click()
-    expect(stage).to_have_js_property("naturalWidth", 2000)
+    expect(stage).to_have_js_property("naturalWidth", 1280)
     assert stage.bounding_box()["width"] > 700
     expect(viewer.locator("p")).to_have_text(f"{long}cut")
     viewer.get_by_text("cut").scroll_into_view_if_needed()
@@ -125,3 +133,54 @@ def test_every_row_is_searched_filtered_and_sorted_though_few_are_cards(page, tm
         page.locator("#end").evaluate("end => end.scrollIntoView()")
         expect(names).not_to_have_count(made)
     expect(names.last).to_have_text("1.png")
+    page.get_by_label("kind_probability to").fill("50")
+    expect(names).to_have_text(["151.png", "150.png", "149.png"])
+    expect(page.locator("article dd small")).to_have_text(["50%"] * 3)
+
+
+def middle_colour(image):
+    expect(image).not_to_have_js_property("naturalWidth", 0)
+    return image.evaluate("""image => {
+        const canvas = new OffscreenCanvas(9, 9).getContext("2d");
+        canvas.drawImage(image, 0, 0, 9, 9);
+        return [...canvas.getImageData(2, 7, 1, 1).data];
+    }""")
+
+
+def test_the_large_view_shows_what_was_asked_about_and_links_to_the_original(page, tmp_path):
+    for name in ("a.png", "changed.png"):
+        Image.new("RGB", (64, 64), "red").save(tmp_path / name)
+    Image.new("RGBA", (64, 64)).save(tmp_path / "clear.png")
+    (tmp_path / "b.mp4").write_bytes(numbered_video(4))
+    cells = [{"image": name} for name in ("a.png", "clear.png", "b.mp4", "changed.png")]
+    sent = hashlib.sha256((tmp_path / "a.png").read_bytes()).hexdigest()
+    answers = [
+        Answer("A bus stop", "stop", file_hash=sent),
+        Answer("Ink", "stop"),
+        Answer("La", "repetition"),
+    ]
+    open_gallery(page, tmp_path, cells, [*answers, Answer("Blue", "stop", file_hash="0" * 64)])
+    Image.new("RGB", (64, 64), "blue").save(tmp_path / "a.png")
+    expect(page.locator("article").nth(2)).to_contain_text("Lalooped")
+    expect(page.locator("article").last).to_contain_text("No preview")
+    page.get_by_role("button", name="Open a.png").click()
+    with page.context.expect_page() as opened:
+        page.get_by_role("link", name="Open the original").click()
+    expect(opened.value).to_have_url((tmp_path / "a.png").as_uri())
+    opened.value.close()
+    for colour in ([255, 0, 0, 255], [255, 255, 255, 255], [200, 30, 30, 255]):
+        assert middle_colour(page.locator("#stage img")) == pytest.approx(colour, abs=12)
+        page.keyboard.press("ArrowRight")
+    page.keyboard.press("Escape")
+    page.get_by_label("Search").fill("stop")
+    expect(page.locator("article bdi")).to_have_text(["a.png"])
+
+
+def test_a_value_that_was_dropped_is_not_the_least_sure(page, tmp_path):
+    schema = json.dumps({"properties": {"total": {"type": ["number", "null"]}}})
+    found = [("9", 0.001), ("5", 0.9), ("7", 0.27)]
+    answers = [Answer(json.dumps({"value": value, "probability": share})) for value, share in found]
+    cells = [{"image": f"{name}.png"} for name in ("dropped", "sure", "unsure")]
+    open_gallery(page, tmp_path, cells, answers, schema=schema, per_field=True)
+    page.get_by_label("Order").select_option("Least sure first")
+    expect(page.locator("article bdi")).to_have_text(["unsure.png", "sure.png", "dropped.png"])
