@@ -79,6 +79,8 @@ async def _print_answer(submission: Submission, settings: Settings, has_images: 
         print(json.dumps({**record, "usage": _fields(result.usage), "timeline": _fields(result.timeline)}))
     elif finish_reason == "length":
         log.warning("the answer was cut after %d tokens (--max-tokens)", result.usage.completion_tokens)
+    elif finish_reason == "repetition":
+        log.warning("the answer was stopped, since the model kept repeating itself")
 
 
 async def _follow(queue: Queue, result: Result, echo: bool) -> None:

@@ -30,7 +30,7 @@ def run_batch(options: CatalogueOptions, settings: Settings) -> int:
     rows, written = display.progress, " and ".join(map(str, filter(None, (options.out, options.html))))
     say(f"Wrote {written}: {rows.total - rows.failed:,} rows answered, {rows.failed:,} failed")
     if rows.cut:
-        say(f"Rows with an answer cut at the token limit (finish_reason is length): {rows.cut:,}")
+        say(f"Rows with an answer cut at the token limit or in a loop (see finish_reason): {rows.cut:,}")
     if num_noted:
         say(f"Rows with a value that was left empty or cut (see {column}): {num_noted:,}")
     if rows.failed:

@@ -14,8 +14,7 @@ def model_facts(family: DecoderFamily) -> ModelFacts:
         text_only=not family.sees_images,
         max_positions=family.decoder.max_positions,
         page_prompt=family.page_prompt,
-        # Only `convert` reads it, so a text model's weights are not hashed for it.
-        fingerprint=model_fingerprint(family) if family.sees_images else "",
+        fingerprint=model_fingerprint(family),
         calls_tools=template.tool_support.offers_tools,
         thinks=template.thinks,
         parameters=checkpoint.count_parameters(),

@@ -12,7 +12,7 @@ class Progress:
     unit: str = "rows"
     done: int = 0
     failed: int = 0
-    cut: int = 0  # at the token limit
+    cut: int = 0  # at the token limit, or in a loop
     resumed: int = 0  # finished by earlier runs
     pieces: int = 0
     cached_pieces: int = 0

@@ -117,7 +117,9 @@ def test_a_fault_that_all_children_share_is_shown_once(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("moment", ["starting", "answering"])
 def test_ctrl_c_leaves_no_process(tmp_path, moment):
-    with running(tmp_path, "ask", "What?", "--max-tokens=4000", *tiny_flags(tmp_path)) as ask:
+    with running(
+        tmp_path, "ask", "What?", "--max-tokens=4000", "--temperature=1", *tiny_flags(tmp_path)
+    ) as ask:
         ask.wait_for(lambda: ask.children("worker") and (moment == "starting" or ask.stdout), moment)
         assert not ask.children("vision"), "a text-only question needs no encoder"
         os.killpg(ask.process.pid, signal.SIGINT)

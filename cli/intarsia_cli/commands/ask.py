@@ -49,7 +49,9 @@ def ask(
     from intarsia_cli.question import Question, answer
     from intarsia_cli.signals import run_until_signal
     from intarsia_pipelines.runs.arguments import read_schema
+    from intarsia_pipelines.runs.loops import LOOP
 
     options["json_schema"] = read_schema(schema) if schema else None
+    options["repetition_detection"] = None if schema else LOOP
     given: Any = {name: value for name, value in options.items() if value is not None}
     run_until_signal(answer(Question(question, images, given), settings, as_json))

@@ -21,11 +21,12 @@ from intarsia_pipelines.catalogues.schema import Schema
 from intarsia_pipelines.catalogues.values import Converter
 from intarsia_pipelines.runs.files import read_file, stamp_of
 from intarsia_pipelines.runs.journal import Answer, Entry
+from intarsia_pipelines.runs.loops import LOOP
 from intarsia_pipelines.runs.rows import Row, Source, cell_text, plain_name
 
 log = logging.getLogger(__name__)
 
-DEFAULT_PROMPT = "Describe this image."
+DEFAULT_PROMPT = "Describe this image in one sentence."
 DEFAULT_SCHEMA_PROMPT = "Extract the fields from this image as JSON."
 FIELD_LABEL = "field "  # opens an error that names its own question
 
@@ -74,14 +75,18 @@ def error_of(entry: Entry) -> str:
 class TableQuestions:
     """The same prompts for every row, filled in from its cells."""
 
-    def __init__(self, source: Source, options: Options, settings: Settings) -> None:
+    def __init__(
+        self, source: Source, options: Options, settings: Settings, caption_prompt: str = DEFAULT_PROMPT
+    ) -> None:
         self._source, self._options, self._settings = source, options, settings
+        self._caption_prompt = caption_prompt
         self._schema = Schema.parse(options.schema) if options.schema else None
         self._sampling = Sampling(
             max_tokens=options.max_tokens,
             temperature=options.temperature,
             seed=options.seed,
             json_schema=json.dumps(self._schema.asked, ensure_ascii=False) if self._schema else "",
+            repetition_detection=None if self._schema else LOOP,  # a list may rightly repeat its items
         )
         validate_sampling(self._sampling)
         self._templates = options.prompts or (self._default_prompt(),)
@@ -146,8 +151,8 @@ class TableQuestions:
         if self.notes_column:
             cells[self.notes_column] = "; ".join(notes) or None
         if self._finish_column and good:
-            is_cut = any(answer.finish_reason == "length" for answer in good.values())
-            cells[self._finish_column] = "length" if is_cut else "stop"
+            reasons = {answer.finish_reason for answer in good.values()}
+            cells[self._finish_column] = min(reasons & {"length", "repetition"}, default="stop")
         cells[self._error_column] = error_of(entry) or None
         return cells
 
@@ -174,7 +179,7 @@ class TableQuestions:
             log.warning("%s is ignored where it cannot apply, as for %s", name, self.label(row))
 
     def _default_prompt(self) -> str:
-        return DEFAULT_SCHEMA_PROMPT if self._schema else DEFAULT_PROMPT
+        return DEFAULT_SCHEMA_PROMPT if self._schema else self._caption_prompt
 
     def _add_answer_columns(self) -> None:
         # For each question, the column of each field; None stands for the whole answer.

@@ -9,6 +9,7 @@ from typing import Any
 from intarsia.errors import ConfigError, Unavailable
 from intarsia.settings import Settings
 from intarsia_pipelines.catalogues.options import Options
+from intarsia_pipelines.catalogues.questions import DEFAULT_PROMPT
 from intarsia_pipelines.runs.files import hash_of, stamp_of
 from intarsia_pipelines.runs.fleets import names_fleet
 from intarsia_pipelines.runs.journal import Entry, Journal
@@ -40,6 +41,12 @@ def answer_settings(options: Options, settings: Settings) -> dict[str, Any]:
     } | {flag: value for flag, value in newer.items() if value}
 
 
+def caption_prompt(journal: Journal, options: Options) -> str:
+    """A run ends with the default that it began with. A journal that notes none had the first."""
+    is_begun = journal.has_answers and not options.overwrite
+    return str(journal.get("caption_prompt", "Describe this image.")) if is_begun else DEFAULT_PROMPT
+
+
 def reconcile(journal: Journal, source: Source, digest: str, options: Options, settings: Settings) -> None:
     """Leaves only answers that this run would give, or raises and changes nothing."""
     wanted = answer_settings(options, settings)
@@ -49,6 +56,7 @@ def reconcile(journal: Journal, source: Source, digest: str, options: Options, s
     if options.overwrite and journal.get("starting_over") == [wanted, digest] and not has_new_weights:
         options = replace(options, overwrite=False, update=True)  # the same command, so it resumes
     with journal.transaction():
+        journal.set("caption_prompt", caption_prompt(journal, options))
         if options.overwrite:
             journal.forget_all()
             journal.set("starting_over", [wanted, digest])

@@ -14,7 +14,7 @@ from intarsia_pipelines.catalogues.inputs import open_source
 from intarsia_pipelines.catalogues.options import Options
 from intarsia_pipelines.catalogues.outputs import MAX_XLSX_ROWS, WRITERS, open_text
 from intarsia_pipelines.catalogues.questions import Questions, TableQuestions, error_of
-from intarsia_pipelines.catalogues.resume import note_finished, note_weights, reconcile
+from intarsia_pipelines.catalogues.resume import caption_prompt, note_finished, note_weights, reconcile
 from intarsia_pipelines.catalogues.row_feeder import RowFeeder
 from intarsia_pipelines.results import OnProgress, Progress, Record
 from intarsia_pipelines.runs.arguments import hosts_of
@@ -47,7 +47,7 @@ def make_catalogue(options: Options, settings: Settings, on_progress: OnProgress
             raise InvalidRequest(f"{options.inputs[0]} has no images or rows")
         if options.out.suffix.lower() == ".xlsx" and journal.num_rows > MAX_XLSX_ROWS:
             raise InvalidRequest(f"a sheet holds {MAX_XLSX_ROWS:,} rows; write .csv or .jsonl")
-        questions = _questions(source, options, settings)
+        questions = _questions(source, options, settings, caption_prompt(journal, options))
         for path in filter(None, (options.out, options.html)):
             claim(path, journal, options.overwrite)
         reconcile(journal, source, digest, options, settings)
@@ -134,9 +134,11 @@ async def _fleet_model(settings: Settings) -> str:
         return model
 
 
-def _questions(source: Source, options: Options, settings: Settings) -> Questions:
+def _questions(source: Source, options: Options, settings: Settings, caption: str) -> Questions:
     if not source.is_openai:
-        return (FieldQuestions if options.per_field else TableQuestions)(source, options, settings)
+        if options.per_field:
+            return FieldQuestions(source, options, settings)
+        return TableQuestions(source, options, settings, caption)
     for name in (*_QUESTION_OPTIONS, *_IMAGE_OPTIONS):
         if getattr(options, name) != getattr(Options, name):
             flag = "prompt" if name == "prompts" else name.replace("_", "-")

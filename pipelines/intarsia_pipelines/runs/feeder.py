@@ -29,7 +29,7 @@ def count_row(progress: Progress, entry: Entry) -> None:
     outcomes = {"failed" if answer.error else answer.finish_reason for answer in entry.answers.values()}
     progress.done += 1
     progress.failed += "failed" in outcomes
-    progress.cut += "length" in outcomes
+    progress.cut += bool(outcomes & {"length", "repetition"})
 
 
 class Feeder(ABC):

@@ -43,7 +43,7 @@ def test_a_misspelt_column_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("prompts", "expected"),
     [
-        ((), [["Own {image}"], ["Describe this image."]]),
+        ((), [["Own {image}"], ["Describe this image in one sentence."]]),
         (("Other",), [["Own {image}"], ["Other"]]),
         (("{prompt}!",), [["Own {image}!"], ["!"]]),
         (("A", "B"), [["A", "B"], ["A", "B"]]),
@@ -75,7 +75,7 @@ def test_a_schema_that_cannot_be_enforced_is_refused_at_once(tmp_path):
 
 def test_csv_holds_no_formula_and_keeps_numbers(tmp_path):
     path = written(tmp_path, ".csv", [*FORMULAS, "a;=1+1", "-1.5", -2, "a - b\n- c", "caf\udce9"])
-    with path.open(newline="", encoding="utf-8") as file:
+    with path.open(newline="", encoding="utf-8-sig") as file:
         header, *cells = (cell for [cell] in csv.reader(file))
     assert header == "'=name"
     assert all(cell.startswith("'") for cell in cells[: len(FORMULAS)])

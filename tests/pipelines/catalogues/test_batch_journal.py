@@ -1,5 +1,6 @@
 """What a journal lets a later run keep, and what it protects."""
 
+import csv
 import shutil
 import sqlite3
 from contextlib import closing
@@ -10,7 +11,10 @@ import pytest
 from intarsia.errors import ConfigError, UnknownFormat
 from intarsia.settings import load_settings
 from intarsia_cli.summaries import run_batch
+from intarsia_pipelines.catalogues.resume import note_weights
 from intarsia_pipelines.runs.journal import open_journal
+from intarsia_runtime.models import load_family
+from intarsia_worker.facts import model_facts
 from testbed.tiny_models import tiny_checkpoint
 from tests.pipelines.catalogues.batch_inputs import options_for, records
 
@@ -55,6 +59,15 @@ def test_a_hub_model_that_was_updated_is_refused(folder, tmp_path, monkeypatch):
         resume(folder)
     (repository / "refs/main").write_text("old")
     assert resume(folder) == 3
+
+
+def test_a_text_model_announces_its_weights_so_a_change_is_refused(folder):
+    models = (load_settings(model=str(tiny_checkpoint("llama", seed))) for seed in (0, 1))
+    old, new = (model_facts(load_family(settings)).fingerprint for settings in models)
+    with open_journal(folder / "out.jsonl.journal") as journal:
+        note_weights(journal, old, options_for(), SETTINGS)
+        with pytest.raises(ConfigError, match="other weights"):
+            note_weights(journal, new, options_for(), SETTINGS)
 
 
 def test_changed_settings_are_refused_by_name(folder):
@@ -144,3 +157,19 @@ def test_a_later_format_and_a_strangers_file_are_refused(folder):
     with pytest.raises(UnknownFormat, match="not a batch journal"):
         resume(folder, overwrite=True)
     assert path.read_text() == "Dear diary, " * 100
+
+
+def test_a_csv_has_the_mark_by_which_excel_knows_utf8(folder):
+    (folder / "out.jsonl.journal").rename(folder / "out.csv.journal")
+    resume(folder, out=folder / "out.csv")
+    assert (folder / "out.csv").read_bytes().startswith(b"\xef\xbb\xbf")
+    with (folder / "out.csv").open(encoding="utf-8-sig") as file:
+        assert next(csv.DictReader(file))["name"] == "première"
+
+
+def test_a_run_keeps_the_default_prompt_that_it_began_with(folder):
+    with open_journal(folder / "out.jsonl.journal") as journal:
+        journal.set("settings", journal.get("settings") | {"--prompt": []})
+    for name in ("first.html", "second.html"):
+        resume(folder, prompts=(), html=folder / name)
+        assert '"prompts": ["Describe this image."]' in (folder / name).read_text()
