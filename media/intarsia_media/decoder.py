@@ -78,7 +78,7 @@ class ImageDecoder:
             with contextlib.closing(VideoProcess(self._settings)) as video:
 
                 async def ask(method: Callable[..., _T], *args: object) -> _T:
-                    return await _run(self._video_threads, lambda: method(*args), interrupt=video.kill)
+                    return await run_on(self._video_threads, lambda: method(*args), interrupt=video.kill)
 
                 clip = await ask(video.open, data)
                 async with self.budget.hold(clip.width * clip.height * _VIDEO_BYTES_PER_PIXEL):
@@ -103,7 +103,7 @@ class ImageDecoder:
                 if raster.is_jpeg:
                     raster.reduce_to(self._enough(source, needed_size, *raster.size))
                 async with self.budget.hold(raster.peak_bytes):
-                    yield Picture(await _run(self._image_threads, raster.decode), *raster.size)
+                    yield Picture(await run_on(self._image_threads, raster.decode), *raster.size)
             except ImageError as error:
                 raise ImageError(f"page {page}: {error.message}") if has_pages else error from None
 
@@ -118,7 +118,7 @@ class ImageDecoder:
                 pdf, has_text = processes.enter_context(contextlib.closing(PdfProcess(settings))), True
 
                 async def ask(method: Callable[..., _T], *args: object) -> _T:
-                    return await _run(self._pdf_threads, lambda: method(*args), interrupt=pdf.kill)
+                    return await run_on(self._pdf_threads, lambda: method(*args), interrupt=pdf.kill)
 
                 for page in select_pages(ranges, await ask(pdf.open, data), settings.max_pdf_pages):
                     width, height = await ask(pdf.page_size, page, dpi)
@@ -162,7 +162,7 @@ def _drawing_size(width: int, height: int, needed: tuple[int, int] | None, limit
     return max(1, round(width * scale)), max(1, round(height * scale))
 
 
-async def _run(
+async def run_on(
     threads: ThreadPoolExecutor, work: Callable[[], _T], interrupt: Callable[[], None] = lambda: None
 ) -> _T:
     """If cancelled, waits for work already begun, so that its memory stays counted while in use."""

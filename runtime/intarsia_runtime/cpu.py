@@ -1,31 +1,13 @@
 """The host's processor: its name, its instructions, and how much of it and of memory this process may use."""
 
 import functools
-import math
-import os
 import platform
 from collections.abc import Iterator
 from pathlib import Path
 
-
-def allowed_cores() -> int:
-    """The cores that this process may use, after its affinity and its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota = cgroup_cores()
-    return cores if quota is None else max(1, min(cores, math.ceil(quota)))
-
-
-def cgroup_cores(root: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")) -> float | None:
-    """The tightest CPU quota on this process's control group and its parents, in cores."""
-    quotas = []
-    for group in _control_groups(own):
-        version_1 = [
-            read_system_file(root / "cpu" / group / f"cpu.cfs_{name}_us") for name in ("quota", "period")
-        ]
-        for fields in (read_system_file(root / group / "cpu.max").split(), version_1):
-            if len(fields) == 2 and all(field.isdigit() and int(field) for field in fields):
-                quotas.append(int(fields[0]) / int(fields[1]))
-    return min(quotas, default=None)
+from intarsia.cores import allowed_cores as allowed_cores
+from intarsia.cores import control_groups
+from intarsia.cores import read_system_file as read_system_file
 
 
 def available_memory(root: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")) -> int:
@@ -44,7 +26,7 @@ def memory_limit(root: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/se
 
 def _memory_quotas(root: Path, own: Path) -> Iterator[tuple[int, int]]:
     """Each control group's limit, and what is left of it. Cached files can be dropped, so they are free."""
-    for group in _control_groups(own):
+    for group in control_groups(own):
         for folder, limit_file, usage_file, prefix in (
             (root / group, "memory.max", "memory.current", ""),
             (root / "memory" / group, "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
@@ -55,12 +37,6 @@ def _memory_quotas(root: Path, own: Path) -> Iterator[tuple[int, int]]:
                 files = sum(int(stats.get(f"{prefix}{state}_file", 0)) for state in ("active", "inactive"))
                 held = max(0, int(read_system_file(folder / usage_file) or 0) - files)
                 yield int(limit), max(0, int(limit) - held)
-
-
-def _control_groups(own: Path) -> set[Path]:
-    """This process's groups and their parents."""
-    leaves = {Path(line.split(":", 2)[-1].lstrip("/")) for line in read_system_file(own).splitlines()}
-    return {Path(), *(folder for leaf in leaves for folder in (leaf, *leaf.parents))}
 
 
 @functools.cache
@@ -75,14 +51,6 @@ def cpu_name() -> str:
 
 def cpu_vendor() -> str:
     return _cpuinfo("vendor_id")
-
-
-def read_system_file(path: Path) -> str:
-    """A file under /proc or /sys; empty where there is none."""
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
 
 
 def _cpuinfo(field: str) -> str:

@@ -3,10 +3,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from intarsia.cores import cgroup_cores
 from intarsia.errors import ConfigError
 from intarsia.settings import load_settings
 from intarsia_runtime import devices
-from intarsia_runtime.cpu import cgroup_cores
 from intarsia_runtime.devices import encoder_reserve_bytes, resolve_device, survey_devices
 from intarsia_worker.runners import DECODERS
 

@@ -1,1 +1,1 @@
-"""The program that draws one PDF. It starts for each, so it imports nothing but PDFium."""
+"""The program that draws and reads PDFs. It starts often, so it imports little but PDFium."""

@@ -1,17 +1,20 @@
-"""Answers requests about one PDF.
+"""Answers requests about one PDF at a time.
 
-Each request on stdin and each reply on stdout is a line of JSON. The file follows the first request,
-unless that has its `path`. RGB pixels follow the reply to a request that has a `size`.
+Each request on stdin and each reply on stdout is a line of JSON. A request with no `page` opens a file, which
+follows it unless it has a `path`. RGB pixels follow the reply to a request that has a `size`.
 """
 
 import contextlib
 import ctypes
+import functools
 import io
+import itertools
 import json
 import re
 import signal
 import sys
 from pathlib import Path
+from typing import Any
 
 import pypdfium2 as pdfium
 
@@ -81,43 +84,86 @@ def _words(page: pdfium.PdfPage) -> list[tuple[str, float, float, float, float]]
     return words
 
 
+class _File:
+    def __init__(self, source: Path | bytes, fonts: Fonts) -> None:
+        self._source, self._fonts = source, fonts
+        self._closing = contextlib.ExitStack()
+        self.document = self._open()
+        self._number, self._page = 0, None
+
+    def close(self) -> None:
+        self._closing.close()
+
+    def _open(self) -> pdfium.PdfDocument:
+        source = self._source
+        file = self._closing.enter_context(source.open("rb")) if isinstance(source, Path) else source
+        return self._closing.enter_context(contextlib.closing(pdfium.PdfDocument(file)))
+
+    @functools.cached_property
+    def _copy(self) -> pdfium.PdfDocument:
+        """Whose pages may be changed."""
+        document = self._open()
+        document.init_forms()
+        return document
+
+    def answer(self, request: dict[str, Any]) -> None:
+        if self._page is None or request["page"] != self._number:
+            if self._page is not None:
+                self._page.close()
+            self._number, self._page = request["page"], self.document[request["page"] - 1]
+        page = self._page
+        if "size" in request and (missing := self._fonts.complete(page)):
+            reply(missing_font=missing)
+        elif "size" in request:
+            _draw(page, *request["size"])
+        elif "words" in request:
+            reply(words=_words(page))
+        elif "shown" in request:
+            reply(shown=page.get_size())
+        elif "layer" in request:
+            self._read_layer(page)
+        else:
+            reply(points=_points(page, self._number))
+
+    def _read_layer(self, page: pdfium.PdfPage) -> None:
+        from intarsia_media.pdf_process import annotations, layer  # drawing alone need not wait for these
+
+        if not annotations.has_painted(page):
+            return reply(**layer.read_layer(page, page, self._number, self._fonts))
+        with contextlib.closing(self._copy[self._number - 1]) as flat:
+            annotations.flatten(flat)
+        with contextlib.closing(self._copy[self._number - 1]) as flat:
+            return reply(**layer.read_layer(page, flat, self._number, self._fonts))
+
+
 def main() -> None:
     requests = sys.stdin.buffer
-    opening = json.loads(requests.readline())
-    confine(opening["memory"])
-    fonts = Fonts()
+    request = json.loads(requests.readline())
+    confine(request["memory"])
+    seconds, fonts, file = request["seconds"], Fonts(), None
     fonts.setup()
     unsupported: set[int] = set()
     listener = pdfium.PdfUnspHandler()
     listener.handlers["note"] = unsupported.add
     listener.setup(add_default=False)
     try:
-        signal.setitimer(signal.ITIMER_REAL, opening["seconds"])
-        source = Path(opening["path"]).open("rb") if "path" in opening else requests.read(opening["length"])  # noqa: SIM115
-        document = pdfium.PdfDocument(source)
-        # Each of these has a page that only asks for another viewer.
-        if document.get_formtype() == pdfium.raw.FORMTYPE_XFA_FULL:
-            return reply(error=_DYNAMIC_XFA)
-        if pdfium.raw.FPDF_UNSP_DOC_PORTABLECOLLECTION in unsupported:
-            return reply(error=_PORTFOLIO)
-        document.init_forms()  # or filled-in fields stay blank
-        reply(pages=len(document))
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        number, page = None, None
-        for request in map(json.loads, requests):
-            signal.setitimer(signal.ITIMER_REAL, opening["seconds"])
-            if page is None or request["page"] != number:
-                if page is not None:
-                    page.close()
-                number, page = request["page"], document[request["page"] - 1]
-            if "size" in request and (missing := fonts.complete(page)):
-                reply(missing_font=missing)
-            elif "size" in request:
-                _draw(page, *request["size"])
-            elif "words" in request:
-                reply(words=_words(page))
+        for request in itertools.chain([request], map(json.loads, requests)):  # noqa: B020
+            signal.setitimer(signal.ITIMER_REAL, seconds)
+            if file and "page" in request:
+                file.answer(request)
             else:
-                reply(points=_points(page, request["page"]))
+                if file:
+                    file.close()
+                file = _File(
+                    Path(request["path"]) if "path" in request else requests.read(request["length"]), fonts
+                )
+                # Each of these has a page that only asks for another viewer.
+                if file.document.get_formtype() == pdfium.raw.FORMTYPE_XFA_FULL:
+                    return reply(error=_DYNAMIC_XFA)
+                if pdfium.raw.FPDF_UNSP_DOC_PORTABLECOLLECTION in unsupported:
+                    return reply(error=_PORTFOLIO)
+                file.document.init_forms()  # or filled-in fields stay blank
+                reply(pages=len(file.document))
             signal.setitimer(signal.ITIMER_REAL, 0)
     except pdfium.PdfiumError as error:
         locked = error.err_code in (pdfium.raw.FPDF_ERR_PASSWORD, pdfium.raw.FPDF_ERR_SECURITY)
