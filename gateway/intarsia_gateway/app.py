@@ -37,13 +37,17 @@ TABLES = [
 
 
 def create_app(gateway: Gateway) -> ASGIApp:
-    callers = Callers(gateway.settings)
-    routed = _App(gateway, callers)
+    routed = _App(gateway, Callers(gateway.settings))
     app = traced(routed) if tracing.is_on() else routed
-    if origins := callers.origins:
-        exposed = ["retry-after", "x-request-id", "x-should-retry", ignored_fields.HEADER]
-        return CORSMiddleware(app, origins, ["GET", "POST", "DELETE"], ["*"], expose_headers=exposed)
-    return app
+    # `Callers` decides which pages are served. CORS lets any of them read the reply, which may be a refusal.
+    exposed = ["retry-after", "x-request-id", "x-should-retry", ignored_fields.HEADER]
+    for_pages = CORSMiddleware(app, (), ["*"], ["*"], allow_origin_regex=".*", expose_headers=exposed)
+
+    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+        is_from_page = any(name == b"origin" for name, _ in scope["headers"])
+        await (for_pages if is_from_page else app)(scope, receive, send)
+
+    return dispatch
 
 
 class _App:
@@ -64,8 +68,9 @@ class _App:
 
     async def _serve(self, table: RouteTable, route: Route, request: Request, send: Send) -> None:
         try:
+            self._callers.check_page(request)
             if not table.is_open:
-                self._callers.check(request)
+                self._callers.check_key(request)
             with reaching(self._gateway.redis):
                 response = await route.endpoint(self._gateway, request)
         except ClientDisconnect:
@@ -86,7 +91,8 @@ class _App:
         dialect = ollama_routes if is_ollama else openai_routes
         path, error_body = request.scope["path"][:200], dialect.TABLE.error_body
         try:
-            self._callers.check(request)
+            self._callers.check_page(request)
+            self._callers.check_key(request)
         except HttpError as refusal:
             return error_response(refusal, error_body)
         routes = (route for table in TABLES for route in table.routes)

@@ -1,9 +1,7 @@
 """Which models are served, and which of them a request means."""
 
 import asyncio
-import logging
 import math
-import re
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -18,16 +16,11 @@ from intarsia.transport.fleet import KNOWN_MODELS_KEY, members
 from intarsia.transport.offers import Offer, Offers
 from intarsia.v1.jobs_pb2 import Job
 from intarsia.wire.statuses import HttpError
-
-log = logging.getLogger(__name__)
+from intarsia_gateway.model_names import is_another_checkpoint
 
 KNOWN_SECONDS = 86400
 WATCH_SECONDS = 2
 RETRY_SECONDS = 0.2
-MAX_WARNED_NAMES = 100
-
-# An owner or a folder, an Ollama tag, or a size such as 7B. Hosted models' names (gpt-4o) have none.
-_CHECKPOINT_NAME = re.compile(r"[/:]|\d[bm](?![a-z])", re.IGNORECASE)
 
 
 class Catalog:
@@ -38,7 +31,6 @@ class Catalog:
         self._grace_seconds = settings.worker_grace_seconds
         self._known: set[str] = set()
         self._missing_since: dict[str, float] = {}
-        self._warned_names: set[str] = set()
         self._shared_at = -math.inf
         self._look: asyncio.Task[None] | None = None
 
@@ -73,15 +65,16 @@ class Catalog:
             await self.refresh()
         while not (model := self._meant(name)) or model not in self.offers.models:
             if self.offers.models and model is None:
-                message = f"the model {name!r} is not served; these are: {', '.join(self.offers.models)}"
+                message = (
+                    f"the model {name[:200]!r} is not served; these are: {', '.join(self.offers.models)}. "
+                    "Name one of them, or give the server --model, --alias or --default-model"
+                )
                 raise HttpError(404, "model_not_found", message, "model")
             awaited = self._known & {model} if model else self._known
             if all(self.seconds_missing(other) >= self._grace_seconds for other in awaited):
                 raise no_worker(model or name)
             await asyncio.sleep(RETRY_SECONDS)
             await self.refresh()
-        if name != model:
-            self._warn_if_another_checkpoint(name, model)
         return self.offers.models[model]
 
     def check_images(self, job: Job) -> None:
@@ -96,19 +89,10 @@ class Catalog:
         return now - self._missing_since.get(model, now)
 
     def _meant(self, name: str) -> str | None:
-        return self.offers.named(name) or (name if name in self._known else self.offers.fallback)
-
-    def _warn_if_another_checkpoint(self, name: str, model: str) -> None:
-        shown = name[:200]
-        is_new = shown not in self._warned_names and len(self._warned_names) < MAX_WARNED_NAMES
-        if is_new and _CHECKPOINT_NAME.search(shown.removesuffix(":latest")) and not self.offers.named(name):
-            self._warned_names.add(shown)
-            log.warning(
-                "a request names the model %r, which is not served, so %s answers; "
-                "add it with --model, or with --alias if that is what you want",
-                shown,
-                model,
-            )
+        if model := self.offers.named(name) or (name if name in self._known else None):
+            return model
+        model = self.offers.fallback
+        return None if model and not self.offers.default_model and is_another_checkpoint(name, model) else model
 
     async def _read_fleet(self) -> None:
         fleet = await members(self._redis)

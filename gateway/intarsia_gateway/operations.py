@@ -31,16 +31,26 @@ async def report_health(gateway: Gateway, request: Request) -> Response:
 
 
 async def report_readiness(gateway: Gateway, request: Request) -> Response:
+    missing = await _missing_parts(gateway)
+    return json_response({"ready": not missing, "missing": missing}, 503 if missing else 200)
+
+
+async def report_status(gateway: Gateway, request: Request) -> Response:
+    """Readiness, as the clients of vLLM and llama.cpp ask for it."""
+    if missing := await _missing_parts(gateway):
+        raise Unavailable(f"the server is not ready; it has no {' and no '.join(missing)}")
+    return json_response({"status": "ok"})
+
+
+async def _missing_parts(gateway: Gateway) -> list[str]:
     catalog = gateway.catalog
     try:
         await asyncio.wait_for(catalog.refresh(), READY_TIMEOUT_SECONDS)
     except (Unavailable, TimeoutError):
-        missing = ["redis"]
-    else:
-        offers = catalog.offers.models.values()
-        lacks_encoder = all(each.lacks_encoder for each in offers) if offers else not catalog.has_encoder
-        missing = [name for name, lacks in (("encoder", lacks_encoder), ("worker", not offers)) if lacks]
-    return json_response({"ready": not missing, "missing": missing}, 503 if missing else 200)
+        return ["redis"]
+    offers = catalog.offers.models.values()
+    lacks_encoder = all(each.lacks_encoder for each in offers) if offers else not catalog.has_encoder
+    return [name for name, lacks in (("encoder", lacks_encoder), ("worker", not offers)) if lacks]
 
 
 async def report_metrics(gateway: Gateway, request: Request) -> Response:
@@ -68,6 +78,8 @@ TABLE = RouteTable(
     [
         ("GET", "/healthz", report_health),
         ("GET", "/readyz", report_readiness),
+        ("GET", "/health", report_status),
+        ("GET", "/v1/health", report_status),
         ("GET", "/metrics", report_metrics),
         ("GET", "/", serve_playground),
         ("GET", "/playground/{name}", serve_playground),

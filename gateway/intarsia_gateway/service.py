@@ -1,7 +1,6 @@
 """The gateway process."""
 
 import asyncio
-import ipaddress
 import logging
 import math
 import resource
@@ -15,6 +14,7 @@ import uvicorn
 from intarsia.errors import ConfigError
 from intarsia.settings import Settings
 from intarsia.transport.connections import check, queue_redis
+from intarsia.transport.exposure import refuse_if_exposed
 from intarsia.transport.fleet import Announcer
 from intarsia_gateway.app import create_app
 from intarsia_gateway.context import Gateway
@@ -42,6 +42,7 @@ class _Server(uvicorn.Server):
 
 async def serve(settings: Settings) -> None:
     """Runs until SIGTERM or SIGINT, then gives open requests `drain_seconds`. A second signal ends them."""
+    refuse_if_exposed(settings, "api_key")
     _allow_many_connections()
     with _listen(settings) as listener:
         async with queue_redis(settings) as redis:
@@ -49,7 +50,6 @@ async def serve(settings: Settings) -> None:
             gateway = Gateway(redis, settings)
             host, port = listener.getsockname()[:2]
             address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-            warn_if_open(host, settings)
             info = {"address": address, "aliases": settings.aliases, "default_model": settings.default_model}
             announcer = Announcer(redis, "gateway", "", info, gateway.metrics)
             async with announcer, asyncio.TaskGroup() as tasks:
@@ -59,11 +59,6 @@ async def serve(settings: Settings) -> None:
                 await _serve_http(gateway, listener, batches)
                 watcher.cancel()
             await gateway.queue.close()
-
-
-def warn_if_open(bound_host: str, settings: Settings) -> None:
-    if not settings.api_key and not ipaddress.ip_address(bound_host).is_loopback:
-        log.warning("the HTTP port is open to other machines on %s and has no key; set --api-key", bound_host)
 
 
 async def _serve_http(gateway: Gateway, listener: socket.socket, batches: asyncio.Task[None]) -> None:

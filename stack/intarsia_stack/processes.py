@@ -21,6 +21,8 @@ rm -rf "$1"
 """
 # A Unix socket's path has about 100 bytes at most.
 _MAX_TEMP_PATH = 60
+MAX_HELD_PORTS = 256
+_held_ports: list[int] = []  # descriptors
 
 
 class Nursery:
@@ -147,5 +149,16 @@ def role_command(role: str) -> list[str]:
 
 
 def free_port(host: str = "127.0.0.1") -> int:
-    with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-        return int(probe.getsockname()[1])
+    """A port for a child to listen on. Linux gives it to nobody else meanwhile, even if the child restarts.
+
+    That takes a socket which stays bound, and beside which a server can listen only on Linux.
+    """
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((host, 0))
+        port = int(holder.getsockname()[1])
+        if sys.platform == "linux":
+            _held_ports.append(holder.detach())
+    if len(_held_ports) > MAX_HELD_PORTS:
+        os.close(_held_ports.pop(0))
+    return port

@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Sequence
 
 from intarsia.settings import Settings
+from intarsia.transport.exposure import is_exposed
 from intarsia_stack.environment import FAILURE_FILE_VARIABLE, child_environment
 from intarsia_stack.processes import Child, Nursery, role_command
 
@@ -48,11 +49,10 @@ class Service(Child):
 def plan_services(settings: Settings, with_gateway: bool) -> list[tuple[str, Settings]]:
     """Each process's role and settings, the slowest to start first."""
     plan = [("worker", _share_cores(settings, settings.workers)) for _ in range(settings.workers)]
+    host = "127.0.0.1" if is_exposed(settings, "grpc_token") else settings.host  # enough for its own workers
     for number in range(settings.encoders):
-        port = settings.grpc_port if number == 0 else 0
-        plan.append(
-            ("vision", _share_cores(settings, settings.encoders).model_copy(update={"grpc_port": port}))
-        )
+        own = {"host": host, "grpc_port": settings.grpc_port if number == 0 else 0}
+        plan.append(("vision", _share_cores(settings, settings.encoders).model_copy(update=own)))
     return [*plan, ("gateway", settings)] if with_gateway else plan
 
 

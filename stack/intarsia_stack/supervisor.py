@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from intarsia.errors import ConfigError, Unavailable
 from intarsia.settings import Settings
+from intarsia.transport.exposure import refuse_if_exposed
 from intarsia_stack.data_dir import publish_queue, try_lock
 from intarsia_stack.processes import Nursery, free_port
 from intarsia_stack.progress import reporting_builds
@@ -187,7 +188,10 @@ async def local_stack(
     """
     if not serving:
         settings = settings.model_copy(update={"host": "127.0.0.1", "grpc_port": 0})
-    elif settings.port == 0:  # chosen here, so that a restarted gateway keeps the address that was printed
+    refuse_if_exposed(settings, "api_key")
+    if settings.encoders and (settings.redis_url or settings.advertise_host):  # other machines will call
+        refuse_if_exposed(settings, "grpc_token")
+    if serving and settings.port == 0:  # chosen here, so that a restarted gateway keeps its address
         settings = settings.model_copy(update={"port": free_port(settings.host)})
     with ExitStack() as cleanup:
         stack = LocalStack(settings, serving, cleanup)

@@ -76,7 +76,6 @@ def test_each_loads_by_any_door_and_keeps_its_embeddings_while_unloaded(tmp_path
         assert not serve.children("worker") and not serve.children("vision")
 
         assert http.post(CHAT, json=chat(model="llava:7b")).json()["model"] == reading
-        assert "'llava:7b', which is not served" in serve.stderr
         assert "vision service" not in serve.stderr and not processes(serve, seeing)
 
         with Client(serve.redis_url, model="gpt-4o") as client:

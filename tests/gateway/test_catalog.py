@@ -1,16 +1,35 @@
+import pytest
+
 from intarsia.settings import load_settings
 from intarsia.telemetry.metrics import Metrics
 from intarsia.transport.connections import queue_redis
 from intarsia.transport.fleet import Announcer
+from intarsia.wire.statuses import HttpError
 from intarsia_gateway.catalog import Catalog
 
+PLACEHOLDERS = ["", "any", "gpt-4o", "gpt-4.1-mini", "openai/gpt-4o", "claude-sonnet-4-5", "default:latest"]
+OURS = ["org/Qwen3-VL-2B-Instruct:latest", "qwen3-vl-2b-instruct", "qwen3-vl:2b", "qwen3-vl", "llava:13b"]
+OTHERS = ["qwen3-vl:8b", "qwen3:2b", "Qwen/Qwen2.5-VL", "llava", "gemma3:latest", "minicpm-v", "Mine-500M"]
+MODEL = "org/Qwen3-VL-2B-Instruct"
 
-async def test_any_name_gets_the_only_model_and_another_checkpoints_is_warned_of_once(redis_url, caplog):
-    settings = load_settings(redis_url=redis_url, alias=["llava:13b=org/Mine-2B"])
-    quiet = ["", "gpt-4o", "gpt-4o-mini", "default:latest", "mine-2b", "org/Mine-2B:latest", "llava:13b"]
-    loud = ["Qwen/Qwen2.5-VL", "llava:7b", "qwen3-vl-8b-instruct", "SmolVLM-500M"]
-    async with queue_redis(settings) as redis, Announcer(redis, "worker", "org/Mine-2B", {}, Metrics()):
+
+async def test_the_only_model_answers_to_any_name_but_another_checkpoints(redis_url):
+    settings = load_settings(redis_url=redis_url, alias=[f"llava:13b={MODEL}"])
+    async with queue_redis(settings) as redis, Announcer(redis, "worker", MODEL, {}, Metrics()):
         catalog = Catalog(redis, settings)
-        assert {await catalog.resolve(name) for name in quiet + loud * 2} == {"org/Mine-2B"}
-        assert list(await catalog.listing()) == ["org/Mine-2B", "llava:13b"]
-    assert [record.args[0] for record in caplog.records if record.levelname == "WARNING"] == loud
+        assert {await catalog.resolve(name) for name in PLACEHOLDERS + OURS} == {MODEL}
+        assert list(await catalog.listing()) == [MODEL, "llava:13b"]
+        for name in OTHERS:
+            with pytest.raises(HttpError, match=f"{name}.* these are: {MODEL}"):
+                await catalog.resolve(name)
+        covered = Catalog(redis, load_settings(default_model=MODEL))
+        assert {await covered.resolve(name) for name in OTHERS} == {MODEL}
+
+
+def test_another_checkpoint_is_a_404_in_every_dialect(http, tiny_stack):
+    name, messages = "qwen3-vl:2b", [{"role": "user", "content": "Hi"}]
+    bodies = dict.fromkeys(["/v1/chat/completions", "/v1/jobs", "/api/chat"], {"messages": messages})
+    bodies |= {"/v1/responses": {"input": "Hi"}, "/api/generate": {"prompt": "Hi"}, "/api/show": {}}
+    replies = [http.post(path, json={"model": name, **body}) for path, body in bodies.items()]
+    for reply in (*replies, http.get(f"/v1/models/{name}")):
+        assert reply.status_code == 404 and tiny_stack.model in reply.text, reply.url

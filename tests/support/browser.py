@@ -12,14 +12,14 @@ PATIENCE_MS = 30_000
 
 
 @contextmanager
-def chromium():
+def chromium(*flags):
     """Playwright keeps an event loop running in this thread, so no async test may run meanwhile."""
     program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if program is None:
         pytest.skip("needs chromium on PATH")
     expect.set_options(timeout=PATIENCE_MS)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=[*QUIET, "--no-proxy-server"])
+        yield playwright.chromium.launch(executable_path=program, args=[*QUIET, "--no-proxy-server", *flags])
 
 
 @contextmanager

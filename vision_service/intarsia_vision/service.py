@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import ipaddress
 import logging
 import os
 import signal
@@ -22,6 +21,7 @@ from intarsia.store.embeddings import EmbeddingStore
 from intarsia.telemetry.metrics import Metrics
 from intarsia.telemetry.totals import flush_metrics
 from intarsia.transport import connections, rpc
+from intarsia.transport.exposure import refuse_if_exposed
 from intarsia.transport.fleet import Announcer
 from intarsia.v1 import vision_pb2, vision_pb2_grpc
 from intarsia.v1.common_pb2 import DETAIL_LOW
@@ -41,6 +41,7 @@ _SERVICE = vision_pb2.DESCRIPTOR.services_by_name["Vision"].full_name
 
 async def serve(settings: Settings) -> None:
     """Runs until SIGTERM or SIGINT. Raises Unavailable if the encoder hangs or dies."""
+    refuse_if_exposed(settings, "grpc_token")
     _credentials(settings)  # a bad setting should not wait for the model
     async with connections.queue_redis(settings) as redis:
         await connections.check(redis)  # before minutes of downloading and building
@@ -135,8 +136,6 @@ class VisionService:
     def _listen(self, credentials: grpc.ServerCredentials | None) -> int:
         settings = self._settings
         address = _join(settings.host, settings.grpc_port)
-        if not settings.grpc_token and not _is_loopback(settings.host):
-            log.warning("gRPC is open on %s with no --grpc-token: whoever reaches it can use it", address)
         try:
             if credentials:
                 return self._server.add_secure_port(address, credentials)
@@ -185,13 +184,6 @@ def _reachable_host(settings: Settings) -> str:
     except OSError:
         log.warning("this machine's name has no address, so only it can find this encoder (--advertise-host)")
         return "127.0.0.1"
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _join(host: str, port: int) -> str:

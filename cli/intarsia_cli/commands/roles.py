@@ -29,7 +29,9 @@ _COMMON = (
     "log_format",
     "trace_endpoint",
     "health_file",
+    "secrets_dir",
 )
+_LISTENING = ("host", "allow_unauthenticated")
 
 
 def _run_role(name: str, settings: Settings) -> None:
@@ -59,13 +61,13 @@ def worker(settings: Settings) -> None:
     _run_role("worker", settings)
 
 
-@click.command(cls=SettingsCommand, shows=(*_COMMON, HardwareSettings, VisionSettings, ImageSettings, "host"))
+@click.command(cls=SettingsCommand, shows=(*_COMMON, HardwareSettings, VisionSettings, ImageSettings, *_LISTENING))
 def vision(settings: Settings) -> None:
     """Run one vision service."""
     _run_role("vision", settings)
 
 
-@click.command(cls=SettingsCommand, shows=(*_COMMON, GatewaySettings, ImageSettings, "host"))
+@click.command(cls=SettingsCommand, shows=(*_COMMON, GatewaySettings, ImageSettings, *_LISTENING))
 def gateway(settings: Settings) -> None:
     """Run one HTTP gateway."""
     _run_role("gateway", settings)

@@ -42,9 +42,15 @@ def flag_name(field: str) -> str:
 
 
 def load_settings(**values: Any) -> Settings:
-    """Settings from `values`, then variables, then defaults. None stands for a value not given."""
+    """Settings from `values`, then variables, then --secrets-dir. None stands for a value not given."""
+    given = {name: value for name, value in values.items() if value is not None}
     try:
-        return Settings(**{name: value for name, value in values.items() if value is not None})
+        settings = Settings(**given)
+        if settings.secrets_dir is None:
+            return settings
+        if not settings.secrets_dir.is_dir():
+            raise ConfigError(f"--secrets-dir: {settings.secrets_dir} is no folder")
+        return Settings(_secrets_dir=settings.secrets_dir, **given)
     except ValidationError as error:
         # The value is left out, since it may be a secret.
         problem = error.errors()[0]

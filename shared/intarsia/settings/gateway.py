@@ -9,7 +9,11 @@ class GatewaySettings(BaseModel):
     port: int = Field(default=8000, ge=0, le=65535, description="The HTTP port; 0 takes a free one.")
     api_key: Repeated = Field(default=(), repr=False, description="A key that HTTP clients must send.")
     cors_origin: Repeated = Field(
-        default=(), description="A web origin whose pages may call the API; `*` is any. Default: none."
+        default=(),
+        description="A web origin whose pages may call the API, beside local ones; `*` is a wildcard.",
+    )
+    server_name: Repeated = Field(
+        default=(), description="A further host name that a gateway with no key answers to; `*` is a wildcard."
     )
     alias: Repeated = Field(default=(), description="NAME=MODEL: another name that a model answers to.")
     default_model: str | None = Field(

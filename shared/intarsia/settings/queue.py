@@ -1,3 +1,5 @@
+from pathlib import Path
+
 from pydantic import BaseModel, Field
 
 
@@ -6,6 +8,10 @@ class QueueSettings(BaseModel):
 
     redis_url: str | None = Field(
         default=None, repr=False, description="The Redis that holds jobs. Default: the command starts one."
+    )
+    queue_files: Path | None = Field(
+        default=None,
+        description="The `appendonlydir` of your own Redis, to be synced before a job or file is acknowledged.",
     )
     server: str | None = Field(
         default=None,

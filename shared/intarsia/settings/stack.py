@@ -9,12 +9,21 @@ class StackSettings(BaseModel):
     """Processes"""
 
     host: str = Field(default="127.0.0.1", description="The address that HTTP and gRPC listen on.")
+    allow_unauthenticated: bool = Field(
+        default=False, description="Serve beyond loopback even with no --api-key or --grpc-token."
+    )
+    secrets_dir: Path | None = Field(
+        default=None, description="A folder of settings, each in a file that is named like its variable."
+    )
     workers: int = Field(default=1, ge=0, description="LLM workers in a local stack.")
     encoders: int = Field(default=1, ge=0, description="Vision services in a local stack.")
     unload_seconds: float | None = Field(
         default=None,
         ge=0,
         description="`serve` unloads a model idle this long; 0 is never. Default: 300, or 0 with one model.",
+    )
+    load_timeout_seconds: float = Field(
+        default=900, gt=0, description="A model fails to load after this long with nothing downloaded or built."
     )
     data_dir: Path = Field(
         default_factory=lambda: user_data_path("intarsia"),

@@ -118,7 +118,7 @@ def test_litellm(http, tiny_stack, provider):
 
     base = tiny_stack.base_url + ("/v1" if provider == "openai" else "")
     request = calls.chat(image_part(3), "Where?")
-    through = {**request, "model": f"{provider}/llava", "api_base": base}
+    through = {**request, "model": f"{provider}/any", "api_base": base}
     chunks = litellm.completion(**through, stream=True)
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == calls.answer(http, request)
     through["max_tokens"] = 100

@@ -39,7 +39,7 @@ def test_paperless_gpt_reads_a_page_through_either_api(http):
     page = {"role": "user", "content": "Transcribe", "images": [base64.b64encode(PHOTO).decode()]}
     options = {"temperature": 0, "num_predict": 8, "num_ctx": 8192, "top_k": 1}
     reply = http.post(
-        "/api/chat", json={"model": "minicpm-v", "messages": [page], "format": "", "options": options}
+        "/api/chat", json={"model": "any", "messages": [page], "format": "", "options": options}
     )
     lines = [json.loads(line) for line in reply.content.splitlines()]
     messages = [calls.user(calls.image_part(PHOTO), "Transcribe")]

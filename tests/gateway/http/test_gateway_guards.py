@@ -8,7 +8,6 @@ import openai
 import pytest
 
 from intarsia.errors import ConfigError
-from intarsia.settings import load_settings
 from intarsia_gateway import service
 from testbed.redis_server import wait_until
 from testbed.stack import Stack
@@ -16,7 +15,7 @@ from tests.gateway.calls import CHAT, chat, error_of, http_client, openai_client
 
 KEY = "first-secret"
 ORIGIN = "https://app.example"
-OPEN_PATHS = {"/healthz", "/readyz", "/metrics", "/", "/playground/{name}"}
+OPEN_PATHS = {"/health", "/v1/health", "/healthz", "/readyz", "/metrics", "/", "/playground/{name}"}
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +63,11 @@ def test_no_worker_is_a_503_and_not_ready(keyed):
     assert keyed.get("/healthz").status_code == 200
     ready = keyed.get("/readyz")
     assert (ready.status_code, ready.json()["missing"]) == (503, ["encoder", "worker"])
+    assert keyed.get("/health").status_code == 503
+
+
+def test_health_answers_as_in_other_servers(http):
+    assert [http.get(path).json()["status"] for path in ("/health", "/v1/health")] == ["ok", "ok"]
 
 
 def test_wrong_paths_and_methods_get_openai_errors(keyed):
@@ -74,17 +78,15 @@ def test_wrong_paths_and_methods_get_openai_errors(keyed):
     assert error_of(keyed.post(CHAT, json=chat(functions=[{}])), 400)["param"] == "functions"
 
 
-def test_only_a_named_origin_may_call_from_a_browser(keyed, http):
-    def call(client, origin):
-        return client.post(CHAT, json={}, headers={"Origin": origin, "Sec-Fetch-Site": "cross-site"})
+def test_a_key_lets_in_any_host_name_but_only_a_named_origin(keyed):
+    def call(origin):
+        return keyed.post(CHAT, json={}, headers={"Origin": origin, "Host": "llm.example"})
 
-    assert call(keyed, ORIGIN).status_code == 400
-    assert call(keyed, ORIGIN).headers["access-control-allow-origin"] == ORIGIN
+    assert [call(origin).status_code for origin in (ORIGIN, "https://llm.example")] == [400, 400]
+    assert call(ORIGIN).headers["access-control-allow-origin"] == ORIGIN
     preflight = {"Origin": ORIGIN, "Access-Control-Request-Method": "POST"}
     assert keyed.options(CHAT, headers=preflight).status_code == 200
-    for refused in (call(keyed, "https://other.example"), call(http, ORIGIN)):
-        error_of(refused, 403)
-        assert "access-control-allow-origin" not in refused.headers
+    error_of(call("https://other.example"), 403)
 
 
 def test_a_body_past_the_limit_is_refused_whether_or_not_it_declares_its_size(keyed):
@@ -113,21 +115,6 @@ def test_keys_ids_and_query_strings_stay_out_of_logs_and_metrics(guarded, keyed)
     wait_until(lambda: "GET /v1/batches/{id} 404" in guarded.log())
     for text in (guarded.log(), keyed.get("/metrics").text):
         assert "hidden" not in text and "secret" not in text and "Traceback" not in text
-
-
-@pytest.mark.parametrize(
-    ("host", "key", "warns"),
-    [
-        ("0.0.0.0", (), True),
-        ("192.0.2.1", (), True),
-        ("0.0.0.0", "k", False),
-        ("127.0.0.1", (), False),
-        ("::1", (), False),
-    ],
-)
-def test_an_open_port_with_no_key_is_warned_of(caplog, host, key, warns):
-    service.warn_if_open(host, load_settings(api_key=key))
-    assert ("--api-key" in caplog.text) == warns
 
 
 async def test_a_port_in_use_is_one_line(guarded):
