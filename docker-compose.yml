@@ -5,10 +5,10 @@ x-redis: &redis
   image: redis:8-alpine
   user: redis
   restart: unless-stopped
-  environment:
-    REDISCLI_AUTH: ${REDIS_PASSWORD:-intarsia}
+  depends_on:
+    secrets: {condition: service_completed_successfully}
   healthcheck:
-    test: [CMD-SHELL, redis-cli -p 6379 ping | grep -q PONG]
+    test: [CMD-SHELL, REDISCLI_AUTH=$$(cat /secrets/redis_password) redis-cli -p 6379 ping | grep -q PONG]
     interval: 5s
     start_period: 5m
     start_interval: 1s
@@ -24,10 +24,11 @@ x-role: &role
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
   env_file: [{path: .env, required: false}]
-  environment:
-    INTARSIA_REDIS_URL: ${INTARSIA_REDIS_URL:-redis://:${REDIS_PASSWORD:-intarsia}@queue:6379}
-    INTARSIA_CACHE_URL: ${INTARSIA_CACHE_URL:-redis://:${REDIS_PASSWORD:-intarsia}@cache:6379}
-    INTARSIA_GRPC_TOKEN: ${INTARSIA_GRPC_TOKEN:-${REDIS_PASSWORD:-intarsia}}
+  environment: &settings
+    INTARSIA_SECRETS_DIR: /secrets  # for those of the next three that are empty
+    INTARSIA_REDIS_URL: ${INTARSIA_REDIS_URL:-}
+    INTARSIA_CACHE_URL: ${INTARSIA_CACHE_URL:-}
+    INTARSIA_GRPC_TOKEN: ${INTARSIA_GRPC_TOKEN:-}
     INTARSIA_MODEL: ${INTARSIA_MODEL:-}
     INTARSIA_API_KEY: ${INTARSIA_API_KEY:-}
     HF_TOKEN: ${HF_TOKEN:-}
@@ -38,6 +39,28 @@ x-role: &role
     start_interval: 1s
 
 services:
+  # Makes the secrets on the first start, and keeps them in a volume that only this stack mounts.
+  secrets:
+    image: redis:8-alpine
+    network_mode: none
+    environment:
+      REDIS_PASSWORD: ${REDIS_PASSWORD:-}
+    command:
+      - sh
+      - -euc
+      - |
+        cd /secrets
+        umask 022
+        put() { printf %s "$$2" >new && sync new && mv new "$$1"; }
+        for name in generated_password INTARSIA_GRPC_TOKEN INTARSIA_ENGINE_API_KEY; do
+          [ -s $$name ] || put $$name "$$(od -An -N24 -tx1 /dev/urandom | tr -d ' \n')"
+        done
+        password=$${REDIS_PASSWORD:-$$(cat generated_password)}
+        put redis_password "$$password"
+        put INTARSIA_REDIS_URL "redis://:$$password@queue:6379"
+        put INTARSIA_CACHE_URL "redis://:$$password@cache:6379"
+    volumes: ["secrets:/secrets"]
+
   # Each Redis reads its configuration from standard input, which keeps the password out of its arguments.
   queue:
     <<: *redis
@@ -45,7 +68,9 @@ services:
       - sh
       - -c
       - |
-        exec redis-server - <<END
+        umask 022  # the gateway syncs its files
+        export REDISCLI_AUTH=$$(cat /secrets/redis_password)
+        exec sh /config/queue.sh <<END
         port 6379
         dir /data
         requirepass "$$REDISCLI_AUTH"
@@ -55,7 +80,8 @@ services:
         maxmemory ${QUEUE_MEMORY:-4gb}
         maxmemory-policy noeviction
         END
-    volumes: ["queue:/data"]
+    stop_grace_period: 2m  # to rewrite its files
+    volumes: ["queue:/data", "secrets:/secrets:ro", "./deploy/kubernetes/base/queue.sh:/config/queue.sh:ro,z"]
 
   cache:
     <<: *redis
@@ -66,7 +92,7 @@ services:
         exec redis-server - <<END
         port 6379
         dir /data
-        requirepass "$$REDISCLI_AUTH"
+        requirepass "$$(cat /secrets/redis_password)"
         save 300 1
         rdbcompression no
         stop-writes-on-bgsave-error no
@@ -74,12 +100,12 @@ services:
         maxmemory-policy allkeys-lru
         proto-max-bulk-len 1gb
         END
-    volumes: ["cache:/data"]
+    volumes: ["cache:/data", "secrets:/secrets:ro"]
 
   vision:
     <<: *role
     command: [vision]
-    volumes: ["models:/models"]
+    volumes: ["models:/models", "secrets:/secrets:ro"]
     depends_on:
       queue: {condition: service_healthy}
       cache: {condition: service_healthy}
@@ -87,7 +113,7 @@ services:
   worker:
     <<: *role
     command: [worker]
-    volumes: ["models:/models"]
+    volumes: ["models:/models", "secrets:/secrets:ro"]
     depends_on:
       queue: {condition: service_healthy}
       cache: {condition: service_healthy}
@@ -95,7 +121,21 @@ services:
 
   gateway:
     <<: *role
+    # It listens on all of its container's addresses, so the published one says whether it needs a key.
+    entrypoint:
+      - sh
+      - -c
+      - |
+        case "$$HTTP_ADDRESS" in 127.*|"[::1]":*) export INTARSIA_ALLOW_UNAUTHENTICATED=true ;; esac
+        [ -n "$$INTARSIA_REDIS_URL" ] || export INTARSIA_QUEUE_FILES=/queue/appendonlydir
+        exec intarsia "$$@"
+      - sh
     command: [gateway]
+    environment:
+      <<: *settings
+      HTTP_ADDRESS: ${HTTP_ADDRESS:-127.0.0.1:8000}
+      INTARSIA_SERVER_NAME: gateway,${INTARSIA_SERVER_NAME:-}
+    volumes: ["queue:/queue:ro", "secrets:/secrets:ro"]
     ports: ["${HTTP_ADDRESS:-127.0.0.1:8000}:8000"]
     depends_on:
       queue: {condition: service_healthy}
@@ -126,6 +166,7 @@ services:
     depends_on: [prometheus]
 
 volumes:
+  secrets:
   queue:
   cache:
   models:

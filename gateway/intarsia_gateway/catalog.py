@@ -92,7 +92,9 @@ class Catalog:
         if model := self.offers.named(name) or (name if name in self._known else None):
             return model
         model = self.offers.fallback
-        return None if model and not self.offers.default_model and is_another_checkpoint(name, model) else model
+        return (
+            None if model and not self.offers.default_model and is_another_checkpoint(name, model) else model
+        )
 
     async def _read_fleet(self) -> None:
         fleet = await members(self._redis)

@@ -4,14 +4,13 @@ import logging
 import os
 import re
 import shlex
-import shutil
 import time
 from pathlib import Path
 from typing import BinaryIO
 
 log = logging.getLogger(__name__)
 
-_FOLDER = "appendonlydir"
+LOGS_FOLDER = "appendonlydir"
 _MANIFEST = "appendonly.aof.manifest"
 _READ_BYTES = 1 << 20
 
@@ -19,7 +18,7 @@ _READ_BYTES = 1 << 20
 def drop_trailing_zeros(folder: Path) -> None:
     """A power cut can leave a file longer than what was written to it. Redis stops at those zeros, but by
     itself drops a last change that is merely cut short."""
-    parts = (folder / _FOLDER).glob("appendonly.aof.[0-9]*.incr.aof")
+    parts = (folder / LOGS_FOLDER).glob("appendonly.aof.[0-9]*.incr.aof")
     newest = max(parts, key=lambda path: int(path.name.split(".")[2]), default=None)
     if newest is None:
         return
@@ -28,14 +27,12 @@ def drop_trailing_zeros(folder: Path) -> None:
         if written == size:
             return
         moment = time.localtime(newest.stat().st_mtime)
-        copy = shutil.copy2(newest, folder / f"damaged-{time.strftime('%Y%m%d-%H%M%S')}-{newest.name}")
         file.truncate(written)
     log.warning(
         "the queue's file ended in %d bytes of zeros, as a power cut leaves it. They were dropped, so the "
-        "last jobs and tokens from before %s are lost; all earlier ones are kept. The damaged file is now %s",
+        "last jobs and tokens from before %s are lost; all earlier ones are kept",
         size - written,
         time.strftime("%Y-%m-%d %H:%M:%S", moment),
-        copy,
     )
 
 
@@ -49,7 +46,7 @@ def explain_damage(folder: Path, program: Path, last_words: str) -> str | None:
     checker = program.with_name(program.name.replace("-server", "-check-aof"))
     if ".incr.aof" not in cause or not checker.exists():  # it can mend only the log of changes
         return f"the queue's data is damaged ({cause}); {start_empty}"
-    fix = shlex.join([str(checker), "--fix", str(folder / _FOLDER / _MANIFEST)])
+    fix = shlex.join([str(checker), "--fix", str(folder / LOGS_FOLDER / _MANIFEST)])
     return (
         f"the queue's data is damaged ({cause}). To keep what comes before the damage, copy {folder} and "
         f"run `{fix}`. Or {start_empty}"

@@ -86,6 +86,8 @@ class EmbeddedRedis(Child):
         if (self.exit_status or 0) > 0:
             # It could not read its files. The cache's are disposable; the queue has no snapshot.
             (self.folder / SNAPSHOT).unlink(missing_ok=True)
+        for unfinished in self.folder.glob("temp-*"):  # a killed rewrite or snapshot, which Redis would keep
+            unfinished.unlink()
         drop_trailing_zeros(self.folder)
         super().start()
 

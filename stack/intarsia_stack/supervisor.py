@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 from intarsia.errors import ConfigError, Unavailable
 from intarsia.settings import Settings
 from intarsia.transport.exposure import refuse_if_exposed
+from intarsia.transport.local_queue import files_link
+from intarsia_stack.append_only_file import LOGS_FOLDER
 from intarsia_stack.data_dir import publish_queue, try_lock
 from intarsia_stack.processes import Nursery, free_port
 from intarsia_stack.progress import reporting_builds
@@ -27,6 +29,7 @@ from intarsia_stack.service import (
 if TYPE_CHECKING:
     from intarsia.transport.fleet import Member
     from intarsia_stack.managed_model import ManagedModel
+    from intarsia_stack.scrubbing import Scrubber
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +53,7 @@ class LocalStack:
         self._services: list[Service] = []
         self._managed: Sequence[ManagedModel] = ()
         self._offers = AsyncExitStack()
+        self._scrubber: Scrubber | None = None
         self._keepers: list[asyncio.Task[None]] = []
 
     async def start(self, on_demand: Sequence[str]) -> None:
@@ -61,6 +65,8 @@ class LocalStack:
             for number, roles in enumerate(start_order(self.settings)):
                 await self._start_services([role for role in roles if role == "gateway" or not on_demand])
                 await self._wait_for_services(clear_fleet=number == 0 and bool(self._redises))
+        if self.queue_url:
+            self._tend_queue()
         if on_demand:
             await self._offer(on_demand)
         self._keepers += [asyncio.create_task(keep_alive(child)) for child in self._redises + self._services]
@@ -81,8 +87,17 @@ class LocalStack:
             service.kill()
         try:
             await self._offers.aclose()
+            if self._scrubber and self._redises[0].running:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._scrubber.scrub(), REDIS_EXIT_SECONDS)
         finally:
             await terminate(self._redises, REDIS_EXIT_SECONDS)
+
+    def _tend_queue(self) -> None:
+        from intarsia_stack.scrubbing import Scrubber
+
+        self._scrubber = Scrubber(self._redises[0].url)
+        self._keepers.append(asyncio.create_task(self._scrubber.run()))
 
     def _all_services(self) -> list[Service]:
         return [*self._services, *(service for model in self._managed for service in model.services)]
@@ -151,6 +166,7 @@ class LocalStack:
                 if not await _loads(server):
                     raise ConfigError(server.cause_of_death())
         if self._serving:
+            files_link(queue.socket).symlink_to(queue.folder / LOGS_FOLDER)
             self.queue_url = publish_queue(settings.data_dir, queue.socket, self._cleanup)
 
     async def _wait_for_services(self, clear_fleet: bool) -> None:

@@ -8,22 +8,25 @@ import shutil
 import signal
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from graphlib import TopologicalSorter
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import httpx2
 import psutil
 import pytest
+import redis
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from intarsia.settings import ENV_PREFIX, Settings
+from intarsia.settings import ENV_PREFIX, Settings, load_settings
 from intarsia_stack.processes import Child, Nursery, free_port
 from testbed.redis_server import wait_until
 from testbed.stack import DEFAULTS, START_TIMEOUT
 from tests.conftest import ROOT
 from tests.gateway.calls import CHAT, chat, complete, image_part
+from tests.support.disk import on_disk
 
 DOCKERFILE = (ROOT / "deploy" / "Dockerfile").read_text()
 LAST_STAGE = DOCKERFILE.rpartition("\nFROM ")[2]
@@ -62,9 +65,10 @@ def unknown_settings(names):
 
 def test_only_the_gateway_is_published_and_roles_can_be_scaled(compose):
     services = compose()
-    assert set(services) == {"queue", "cache", *ROLES}
+    assert set(services) == {"secrets", "queue", "cache", *ROLES}
     published = {name: service["ports"] for name, service in services.items() if "ports" in service}
     assert [(name, port["host_ip"]) for name, [port] in published.items()] == [("gateway", "127.0.0.1")]
+    del services["secrets"]
     for service in services.values():
         assert service["restart"] == "unless-stopped" and "container_name" not in service
     assert re.search(r"^USER [1-9]", LAST_STAGE, re.M)
@@ -96,28 +100,35 @@ class Container(Child):
 
     def __init__(self, nursery, name, service, ports, path):
         folder = nursery.folder / name
-        folder.mkdir()
+        for each in (folder, nursery.folder / "secrets"):
+            each.mkdir(exist_ok=True)
+        places = {"/data": folder, "/secrets": nursery.folder / "secrets", "/queue": nursery.folder / "queue"}
+        places |= {"/config": folder, "/tmp/intarsia-health": folder / "health"}
 
         def moved(text):
             text = re.sub(r"@(queue|cache):6379", lambda match: f"@127.0.0.1:{ports[match[1]]}", text)
-            text = text.replace("port 6379", "bind 127.0.0.1\nport 6379").replace(
-                "dir /data", f"dir {folder}"
-            )
-            text = text.replace("/tmp/intarsia-health", f"{folder}/health").replace("0.0.0.0", "127.0.0.1")
+            text = text.replace("port 6379", "bind 127.0.0.1\nport 6379").replace("0.0.0.0", "127.0.0.1")
+            text = re.sub(rf"(?<![\w/-])({'|'.join(places)})\b", lambda match: str(places[match[1]]), text)
             return re.sub(r"(port|-p) 6379", rf"\1 {ports.get(name)}", text)
 
+        for script in (Path(mount["source"]) for mount in service["volumes"] if mount["type"] == "bind"):
+            (folder / script.name).write_text(moved(script.read_text()))
         is_role = "build" in service
-        given = {**(image_environment() if is_role else {}), **service["environment"]}
+        given = {**(image_environment() if is_role else {}), **service.get("environment", {})}
         assert not unknown_settings(given)
         self.environment = {**os.environ, "PATH": path, **{key: moved(text) for key, text in given.items()}}
         if is_role:
             self.environment |= {"INTARSIA_PORT": str(ports["gateway"]), "INTARSIA_GRPC_PORT": "0"}
         entrypoint = json.loads(re.search(r"^ENTRYPOINT (.*)", LAST_STAGE, re.M)[1]) if is_role else []
-        kind, check = service["healthcheck"]["test"]
+        kind, check = service.get("healthcheck", {"test": ["CMD-SHELL", "false"]})["test"]
         assert kind == "CMD-SHELL"
         self._check = moved(check)
-        command = [*entrypoint, *map(moved, service["command"])]
-        super().__init__(nursery, name, command, self.environment, folder / "log")
+        command = [*map(moved, (service.get("entrypoint") or entrypoint) + service["command"])]
+        super().__init__(nursery, name, command, self.environment, nursery.folder / f"{name}.log")
+
+    def wait_until_done(self):
+        wait_until(lambda: not self.running, what=f"{self.name} to end")
+        assert self.exit_status == 0, self.log_file.read_text()
 
     def is_healthy(self):
         return (
@@ -136,8 +147,7 @@ class Container(Child):
 @pytest.mark.slow
 def test_the_services_start_in_order_answer_a_question_and_stop(compose, conda_forge, tiny_model):
     tiny = {f"{ENV_PREFIX}{name.upper()}": value for name, value in DEFAULTS.items() if name != "allow_host"}
-    secrets = {"REDIS_PASSWORD": "redis-secret", "INTARSIA_API_KEY": "key-secret"}
-    services = compose(INTARSIA_MODEL=tiny_model, **secrets, **tiny)
+    services = compose(INTARSIA_MODEL=tiny_model, INTARSIA_API_KEY="key-secret", **tiny)
     ports = {name: free_port() for name in ("queue", "cache", "gateway")}
     path = os.pathsep.join(map(str, [Path(sys.executable).parent, conda_forge("redis-server"), os.defpath]))
     order = TopologicalSorter({name: service.get("depends_on", {}) for name, service in services.items()})
@@ -148,13 +158,17 @@ def test_the_services_start_in_order_answer_a_question_and_stop(compose, conda_f
             for needed, how in services[name].get("depends_on", {}).items():
                 if how["condition"] == "service_healthy":
                     containers[needed].wait_until_healthy()
+                elif how["condition"] == "service_completed_successfully":
+                    containers[needed].wait_until_done()
             container = containers[name] = Container(nursery, name, services[name], ports, path)
             assert not container.is_healthy()
             container.start()
             cleanup.callback(container.kill)
+        del containers["secrets"]
+        password = (nursery.folder / "secrets" / "redis_password").read_text()
         for container in containers.values():
             container.wait_until_healthy()
-            assert "secret" not in " ".join(psutil.Process(container.pid).cmdline())
+            assert not re.search(f"{password}|key-secret", " ".join(psutil.Process(container.pid).cmdline()))
 
         address, key = f"http://127.0.0.1:{ports['gateway']}", {"authorization": "Bearer key-secret"}
         with httpx2.Client(base_url=address, timeout=120, trust_env=False) as http:
@@ -164,16 +178,51 @@ def test_the_services_start_in_order_answer_a_question_and_stop(compose, conda_f
                 complete(http, chat(image_part(1), "What is this?"), headers=key).usage.completion_tokens == 8
             )
             assert_dashboard_fits(http.get("/metrics").text)
-        containers["queue"].environment.pop("REDISCLI_AUTH")
-        assert not containers["queue"].is_healthy()  # the password is needed
+            upload = {"files": {"file": b"PRIVATE"}, "data": {"purpose": "vision"}, "headers": key}
+            file_id = http.post("/v1/files", **upload).json()["id"]
+            assert http.delete(f"/v1/files/{file_id}", headers=key).status_code == 200
+        assert b"PRIVATE" in on_disk(nursery.folder / "queue")
+        for name in ("queue", "cache"):
+            with (
+                redis.Redis("127.0.0.1", ports[name], retry=None) as client,
+                pytest.raises(redis.AuthenticationError),
+            ):
+                client.ping()
 
         for name, container in reversed(containers.items()):
             container.send_signal(signal.SIGTERM)
             wait_until(lambda container=container: not container.running, what=f"{name} to stop")
             assert container.exit_status == 0 and not container.is_healthy()
+        assert b"PRIVATE" not in on_disk(nursery.folder / "queue")
         for name in ROLES:
             lines = containers[name].log_file.read_text().splitlines()
             assert {json.loads(line)["role"] for line in lines} == {name}
+
+
+def test_each_stack_makes_secrets_of_its_own_and_keeps_them(compose):
+    def made(nursery, **variables):
+        ports = {"queue": 1, "cache": 2}
+        container = Container(nursery, "secrets", compose(**variables)["secrets"], ports, os.defpath)
+        container.start()
+        container.wait_until_done()
+        settings = load_settings(secrets_dir=nursery.folder / "secrets")
+        return urlsplit(settings.redis_url).password, settings.grpc_token, settings.engine_api_key
+
+    with closing(Nursery()) as one, closing(Nursery()) as other:
+        first = made(one)
+        assert len({*first, *made(other)}) == 6 and all(len(secret) == 48 for secret in first)
+        assert made(one) == first and made(one, REDIS_PASSWORD="mine") == ("mine", *first[1:])
+
+
+@pytest.mark.parametrize(
+    ("address", "allowed"), [("", "true"), ("[::1]:9000", "true"), ("0.0.0.0:8000", ""), ("8000", "")]
+)
+def test_the_gateway_needs_a_key_unless_it_is_published_on_loopback(compose, address, allowed):
+    gateway = compose(HTTP_ADDRESS=address)["gateway"]
+    command = [part.replace("exec intarsia", "exec printenv") for part in gateway["entrypoint"]]
+    variable = "INTARSIA_ALLOW_UNAUTHENTICATED"
+    shown = subprocess.run([*command, variable], env=gateway["environment"], capture_output=True, text=True)
+    assert (shown.stdout.strip(), shown.stderr) == (allowed, "")
 
 
 def assert_dashboard_fits(metrics):

@@ -25,7 +25,7 @@ def engine_url(variables):
 def test_the_compose_worker_waits_for_a_private_vllm_of_its_model(compose):  # noqa: F811
     override = ("-f", "deploy/compose/vllm.yml")
     assert compose(*override)["vllm"]["command"][0] == load_settings().model
-    services = compose(*override, INTARSIA_MODEL="a/b", REDIS_PASSWORD="secret", VLLM_ARGS="-tp 4")
+    services = compose(*override, INTARSIA_MODEL="a/b", INTARSIA_ENGINE_API_KEY="secret", VLLM_ARGS="-tp 4")
     vllm, worker = services["vllm"], services["worker"]
     assert vllm["command"] == ["a/b", "--port=8001", *FLAGS, "-tp", "4"] and "ports" not in vllm
     assert engine_url(worker["environment"]) == "http://vllm:8001"

@@ -39,16 +39,14 @@ def test_zeros_at_the_end_lose_only_the_change_that_they_touch(
     redis_server, changes, caplog, overwritten, zeros
 ):
     whole = changes.read_bytes()
-    changes.write_bytes(damaged := whole[: len(whole) - overwritten] + bytes(zeros))
+    changes.write_bytes(whole[: len(whole) - overwritten] + bytes(zeros))
     assert stored(redis_server) == KEYS | ({} if overwritten else {b"a": b"x", b"b": b"y"})
-    (copy,) = redis_server.folder.glob("damaged-*")
-    assert copy.read_bytes() == damaged
-    assert f"{zeros} bytes of zeros" in caplog.text and str(copy) in caplog.text
+    assert f"{zeros} bytes of zeros" in caplog.text
 
 
 def test_a_whole_file_is_left_alone(redis_server, changes, caplog):
     assert len(stored(redis_server)) == len(KEYS) + 2
-    assert not caplog.text and not list(redis_server.folder.glob("damaged-*"))
+    assert not caplog.text
 
 
 def test_damage_in_the_middle_names_a_command_that_mends_it(redis_server, changes):

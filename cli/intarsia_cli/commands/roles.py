@@ -61,7 +61,9 @@ def worker(settings: Settings) -> None:
     _run_role("worker", settings)
 
 
-@click.command(cls=SettingsCommand, shows=(*_COMMON, HardwareSettings, VisionSettings, ImageSettings, *_LISTENING))
+@click.command(
+    cls=SettingsCommand, shows=(*_COMMON, HardwareSettings, VisionSettings, ImageSettings, *_LISTENING)
+)
 def vision(settings: Settings) -> None:
     """Run one vision service."""
     _run_role("vision", settings)

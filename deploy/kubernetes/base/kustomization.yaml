@@ -1,4 +1,5 @@
-# Needs a Secret named `intarsia` with REDIS_PASSWORD. See docs/deployment.md.
+# Needs a Secret named `intarsia` with REDIS_PASSWORD, INTARSIA_GRPC_TOKEN and INTARSIA_API_KEY.
+# See docs/deployment.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [redis.yaml, roles.yaml, network-policy.yaml]
@@ -14,4 +15,4 @@ configMapGenerator:
       - INTARSIA_MODEL=HuggingFaceTB/SmolVLM-256M-Instruct
       - INTARSIA_DRAIN_SECONDS=30
   - name: intarsia-redis
-    files: [queue.conf, cache.conf]
+    files: [queue.conf, queue.sh, cache.conf]

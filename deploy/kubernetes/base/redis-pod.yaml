@@ -4,6 +4,7 @@ metadata: {name: every-redis}
 spec:
   template:
     spec:
+      terminationGracePeriodSeconds: 120  # for the queue to rewrite its files
       enableServiceLinks: false
       automountServiceAccountToken: false
       securityContext:
@@ -19,7 +20,7 @@ spec:
             - sh
             - -c
             - |
-              exec redis-server - <<END
+              exec $START <<END
               include /config/$ROLE.conf
               port 6379
               dir /data

@@ -19,7 +19,7 @@ spec:
     spec:
       containers:
         - name: redis
-          env: [{name: ROLE, value: queue}]
+          env: [{name: ROLE, value: queue}, {name: START, value: sh /config/queue.sh}]
           resources:
             requests: {cpu: 500m, memory: 5Gi}
   volumeClaimTemplates:
@@ -49,7 +49,7 @@ spec:
     spec:
       containers:
         - name: redis
-          env: [{name: ROLE, value: cache}]
+          env: [{name: ROLE, value: cache}, {name: START, value: redis-server -}]
           resources:
             requests: {cpu: 500m, memory: 4Gi}
       volumes: [{name: data, emptyDir: {}}]

@@ -10,6 +10,7 @@ from redis.asyncio import Redis
 from redis.exceptions import OutOfMemoryError
 
 from intarsia.errors import NotFound, QueueFull, UnknownFormat
+from intarsia.queue.durability import QueueDisk
 from intarsia.settings import Settings
 from intarsia.transport.connections import KEY_PREFIX
 
@@ -17,6 +18,8 @@ FORMAT_VERSION = "1"
 PREFIX = f"{KEY_PREFIX}{{files}}:"
 # A full Redis refuses these and runs the rest, so that files can be deleted and accepted batches finish.
 _ADMISSIONS = ("begin_file", "write_chunk", "create_batch")
+# A caller is told that these are done, so they must outlast a power cut.
+_ACKNOWLEDGED = ("finish_file", "delete_file", "create_batch", "cancel_batch")
 
 
 def new_id(kind: str) -> str:
@@ -35,6 +38,7 @@ class Store:
     def __init__(self, redis: Redis, settings: Settings) -> None:
         self._redis = redis
         self._settings = settings
+        self._disk = QueueDisk(settings)
         self._max_bytes = int(settings.max_stored_mb * 2**20)
         source = files(__package__).joinpath("storage.lua").read_text()
         self._admit = redis.register_script(f"#!lua\n{source}")
@@ -44,9 +48,12 @@ class Store:
         pairs = [item for pair in fields.items() for item in pair]
         script = self._admit if operation in _ADMISSIONS else self._change
         try:
-            return await script([PREFIX], [operation, *arguments, *pairs])
+            outcome = await script([PREFIX], [operation, *arguments, *pairs])
         except OutOfMemoryError:
             raise QueueFull("the queue's Redis is out of memory; delete some files") from None
+        if operation in _ACKNOWLEDGED:
+            await self._disk.sync()
+        return outcome
 
     async def _ids(self, index: str) -> list[str]:
         members: Any = await self._redis.zrangebyscore(PREFIX + index, time.time(), "+inf")

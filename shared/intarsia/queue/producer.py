@@ -13,6 +13,7 @@ from intarsia.errors import Conflict, InvalidRequest, QueueFull, Unavailable
 from intarsia.jobs.builder import Submission
 from intarsia.jobs.formats import parse_stored
 from intarsia.jobs.keys import PRIORITY_NAMES, job_key, job_shard, model_shard, no_such_job, ready_key
+from intarsia.queue.durability import QueueDisk
 from intarsia.queue.lua import script
 from intarsia.queue.notifier import Notifier
 from intarsia.settings import Settings
@@ -45,21 +46,30 @@ class GivenUp:
 
 
 class JobQueue:
-    """Every method raises Unavailable if Redis is down, and NotFound for an unknown job."""
+    """Every method raises Unavailable if Redis is down, and NotFound for an unknown job.
+
+    A change is on the disk when its method returns, unless it is not `durable`.
+    """
 
     def __init__(self, redis: Redis, settings: Settings) -> None:
         self._redis = redis
         self._settings = settings
+        self.disk = QueueDisk(settings)
         self._notifier = Notifier(redis)
         self._has_reached_redis = False
         self._enqueue, self._cancel, self._read = (script(redis, n) for n in ("enqueue", "cancel", "read"))
 
-    async def submit(self, submission: Submission, idempotency_key: str | None = None) -> str:
-        """The id of the job, now durable. A key seen before gives the first job's id, or Conflict."""
-        return (await self.submit_group([submission], [idempotency_key]))[0]
+    async def submit(
+        self, submission: Submission, idempotency_key: str | None = None, durable: bool = True
+    ) -> str:
+        """The id of the job. A key seen before gives the first job's id, or Conflict."""
+        return (await self.submit_group([submission], [idempotency_key], durable))[0]
 
     async def submit_group(
-        self, submissions: Sequence[Submission], idempotency_keys: Sequence[str | None] | None = None
+        self,
+        submissions: Sequence[Submission],
+        idempotency_keys: Sequence[str | None] | None = None,
+        durable: bool = True,
     ) -> list[str]:
         """Jobs that one worker should take together, since they share a prefix.
 
@@ -75,20 +85,27 @@ class JobQueue:
                 await self._redis.script_load(self._enqueue.script)
                 replies = await self._run_enqueues(calls)
         self._has_reached_redis = True
-        return [_accepted_id(*reply) for reply in replies]
+        job_ids = [_accepted_id(*reply) for reply in replies]
+        if durable:
+            await self.disk.sync()
+        return job_ids
 
-    async def cancel(self, job_id: str) -> bool:
+    async def cancel(self, job_id: str, durable: bool = True) -> bool:
         """False if the job had already finished."""
         with reaching(self._redis):
             outcome: int = await self._cancel([job_shard(job_id)], [job_id])
         if outcome < 0:
             raise no_such_job(job_id)
+        if durable:
+            await self.disk.sync()
         return outcome == 1
 
-    async def delete(self, job_id: str) -> None:
+    async def delete(self, job_id: str, durable: bool = True) -> None:
         """Cancels the job, and removes it and its log. An unknown job is no error."""
         with reaching(self._redis):
             await script(self._redis, "delete")([job_shard(job_id)], [job_id])
+        if durable:
+            await self.disk.sync()
 
     async def status(self, job_id: str) -> JobStatus:
         return (await self._read_part(job_id, 0, 0))[0]

@@ -13,7 +13,8 @@ class GatewaySettings(BaseModel):
         description="A web origin whose pages may call the API, beside local ones; `*` is a wildcard.",
     )
     server_name: Repeated = Field(
-        default=(), description="A further host name that a gateway with no key answers to; `*` is a wildcard."
+        default=(),
+        description="A further host name that a gateway with no key answers to; `*` is a wildcard.",
     )
     alias: Repeated = Field(default=(), description="NAME=MODEL: another name that a model answers to.")
     default_model: str | None = Field(

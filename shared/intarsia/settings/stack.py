@@ -23,7 +23,9 @@ class StackSettings(BaseModel):
         description="`serve` unloads a model idle this long; 0 is never. Default: 300, or 0 with one model.",
     )
     load_timeout_seconds: float = Field(
-        default=900, gt=0, description="A model fails to load after this long with nothing downloaded or built."
+        default=900,
+        gt=0,
+        description="A model fails to load after this long with nothing downloaded or built.",
     )
     data_dir: Path = Field(
         default_factory=lambda: user_data_path("intarsia"),

@@ -62,7 +62,10 @@ CALL = """async ([url, headers]) => {
 @pytest.mark.slow
 def test_in_a_browser_a_local_page_uploads_and_another_reads_its_refusal(gateway, http):
     url, with_preflight = f"{gateway.base_url}/v1/files", {"authorization": "Bearer any"}
-    with image_origin(lambda _: b"a page") as site, chromium("--host-resolver-rules=MAP * 127.0.0.1") as browser:
+    with (
+        image_origin(lambda _: b"a page") as site,
+        chromium("--host-resolver-rules=MAP * 127.0.0.1") as browser,
+    ):
         page, port = browser.new_page(), site.rpartition(":")[2]
         page.goto(f"http://site.example:{port}/page")
         for headers in ({}, with_preflight):
