@@ -28,7 +28,7 @@ async def test_the_only_model_answers_to_any_name_but_another_checkpoints(redis_
 
 def test_another_checkpoint_is_a_404_in_every_dialect(http, tiny_stack):
     name, messages = "qwen3-vl:2b", [{"role": "user", "content": "Hi"}]
-    bodies = dict.fromkeys(["/v1/chat/completions", "/v1/jobs", "/api/chat"], {"messages": messages})
+    bodies = {path: {"messages": messages} for path in ("/v1/chat/completions", "/v1/jobs", "/api/chat")}
     bodies |= {"/v1/responses": {"input": "Hi"}, "/api/generate": {"prompt": "Hi"}, "/api/show": {}}
     replies = [http.post(path, json={"model": name, **body}) for path, body in bodies.items()]
     for reply in (*replies, http.get(f"/v1/models/{name}")):

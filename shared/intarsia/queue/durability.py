@@ -41,7 +41,7 @@ class QueueDisk:
         if not (self._folder or folder.is_symlink()):
             return
         # There are two logs during a rewrite. Redis removes the older only once it has synced its contents.
-        for name in os.listdir(folder):
-            if name.endswith(".incr.aof"):
-                with suppress(FileNotFoundError), (folder / name).open("rb") as log:
+        for path in folder.iterdir():
+            if path.name.endswith(".incr.aof"):
+                with suppress(FileNotFoundError), path.open("rb") as log:
                     os.fsync(log)

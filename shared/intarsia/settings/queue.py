@@ -11,7 +11,7 @@ class QueueSettings(BaseModel):
     )
     queue_files: Path | None = Field(
         default=None,
-        description="The `appendonlydir` of your own Redis, to be synced before a job or file is acknowledged.",
+        description="The `appendonlydir` of your own Redis, synced before a job or file is acknowledged.",
     )
     server: str | None = Field(
         default=None,
