@@ -14,6 +14,7 @@ from intarsia.wire import ignored_fields
 from intarsia.wire.openai.chat_request import ChatRequest
 from intarsia.wire.openai.completions import choice_json, usage_json
 from intarsia.wire.openai.errors import error_body, error_json
+from intarsia_gateway.catalog import no_worker
 from intarsia_gateway.context import Gateway
 from intarsia_gateway.http.job_replies import DetachedStream
 from intarsia_gateway.http.json_output import json_response
@@ -29,6 +30,7 @@ async def create_job(gateway: Gateway, request: Request) -> Response:
         if chat.stream:
             raise InvalidRequest("`stream` does not apply here; read /v1/jobs/{id}/events instead", "stream")
         job = await submit_chat(gateway, request, chat, body)
+    await gateway.queue.disk.sync()
     return json_response(await _describe(gateway, request, job.id), 202, {"location": f"jobs/{job.id}"})
 
 
@@ -55,6 +57,7 @@ async def _describe(gateway: Gateway, request: Request, job_id: str) -> dict[str
     status, job, events = await queue.status(job_id), await queue.job(job_id), await queue.read_log(job_id)
     result = Result.from_events(job_id, events)
     ignored_fields.note(request.scope, result.ignored_fields)
+    is_stranded = status.state == "queued" and job.model not in gateway.catalog.offers.models
     timeline = MessageToDict(
         result.timeline, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
     )
@@ -64,6 +67,7 @@ async def _describe(gateway: Gateway, request: Request, job_id: str) -> dict[str
         "created": int(status.created),
         "model": job.model,
         "status": status.state if result.status == "unfinished" else result.status,
+        "waiting_because": no_worker(job.model).message if is_stranded else None,
         "last_event_id": len(events),
         "choices": [choice_json(choice) for choice in result.choices],
         "usage": usage_json(result.usage),

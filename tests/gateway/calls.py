@@ -143,7 +143,7 @@ def send_raw(gateway, body=None, path=CHAT, headers=()):
     data = b"" if body is None else json.dumps(body).encode()
     lines = [
         f"{'POST' if data else 'GET'} {path} HTTP/1.1",
-        "Host: test",
+        "Host: localhost",
         f"Content-Length: {len(data)}",
         *headers,
     ]

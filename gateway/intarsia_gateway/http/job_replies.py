@@ -48,8 +48,8 @@ class JobReply(Response, ABC):
             finally:
                 relay.cancel()
                 left.cancel()
-                if not (self._ended or self._job.resumable):
-                    await self._cancel_job()
+                if not self._job.resumable:
+                    await self._let_go_of_job()
         except Exception as error:
             await self._fail(as_public(error))
 
@@ -99,12 +99,15 @@ class JobReply(Response, ABC):
                 await self._on_event(number, event)
         await self._finish()
 
-    async def _cancel_job(self) -> None:
+    async def _let_go_of_job(self) -> None:
         try:
-            with suppress(NotFound):
-                await self._gateway.queue.cancel(self._job.id)
+            if not self._job.is_stored:
+                await self._gateway.queue.delete(self._job.id, durable=False)
+            elif not self._ended:
+                with suppress(NotFound):
+                    await self._gateway.queue.cancel(self._job.id, durable=False)
         except Unavailable as error:
-            log.warning("a job that nobody awaits runs on: %s", error, extra={"job_id": self._job.id})
+            log.warning("a job that nobody awaits is left: %s", error, extra={"job_id": self._job.id})
 
 
 class WholeReply(JobReply):

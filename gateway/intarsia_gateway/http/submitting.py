@@ -24,6 +24,7 @@ class Accepted:
     model: str
     created: int
     resumable: bool  # the client can come back for it, so it runs on when the client leaves
+    is_stored: bool = True  # if not, and it is not resumable, it is deleted when its reply ends
 
 
 async def submit(
@@ -49,7 +50,7 @@ async def submit(
     submission = await off_loop_if_large(body.size, lambda: build(model, files))
     gateway.catalog.check_images(submission.job)
     join_trace(submission, request)
-    job_id = await gateway.queue.submit(submission, key)
+    job_id = await gateway.queue.submit(submission, key, durable=key is not None)
     tracing.annotate({"intarsia.job_id": job_id})
     if must_exist and job_id == submission.job.id:
         await gateway.queue.cancel(job_id)  # its answer would not continue the text that the client has

@@ -1,5 +1,7 @@
 """OpenAI's Chat Completions API."""
 
+from dataclasses import replace
+
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -20,6 +22,7 @@ async def complete_chat(gateway: Gateway, request: Request) -> Response:
     with gateway.bodies.body(request) as body:
         chat = await body.parse(ChatRequest)
         job = await submit_chat(gateway, request, chat, body, must_exist=after > 0)
+    job = replace(job, is_stored=chat.store is not False)
     if chat.stream:
         return StreamedReply(
             gateway, job, error_body, ChunkEncoder(job, chat.n or 1, chat.include_usage, after)

@@ -113,7 +113,7 @@ class OpenAIBatchRun:
                 model = await gateway.catalog.resolve(request.model)
                 build = partial(build_submission, request, gateway.settings, model, files, PRIORITY_BATCH)
                 submission = await off_loop_if_large(num_bytes, build)
-                job_id = await gateway.queue.submit(submission, f"{self._id}:{position}")
+                job_id = await gateway.queue.submit(submission, f"{self._id}:{position}", durable=False)
                 self._jobs_in_flight.add(job_id)
                 return job_id, model, await off_loop_if_large(num_bytes, partial(ignored_fields, request))
             await asyncio.sleep(RETRY_SECONDS)
@@ -143,7 +143,7 @@ class OpenAIBatchRun:
     async def _abandon(self, status: str) -> None:
         for job_id in self._jobs_in_flight:
             with suppress(NotFound):
-                await self._gateway.queue.cancel(job_id)
+                await self._gateway.queue.cancel(job_id, durable=False)
         if await self._has_started():
             async for position, raw in self._unanswered():
                 line = unanswered_line((await self._parse(raw)).custom_id, status)

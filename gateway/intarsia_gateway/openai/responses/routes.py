@@ -82,7 +82,9 @@ async def _submit(gateway: Gateway, request: Request, asked: ResponseRequest, bo
             await gateway.kept_uploads.hold(job.id, uploads)
         except REDIS_ERRORS as error:  # the job has its own copies, so only a follow-up will be refused
             log.warning("a response's files were not kept: %s", error, extra={"job_id": job.id})
-    return job
+    if asked.background:
+        await gateway.queue.disk.sync()
+    return replace(job, is_stored=asked.is_stored)
 
 
 async def _describe(gateway: Gateway, request: Request, response_id: str) -> Response:
