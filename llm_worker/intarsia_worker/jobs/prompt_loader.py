@@ -18,6 +18,7 @@ from intarsia_worker.engine.sequence import Slot
 from intarsia_worker.jobs.given_embeddings import load_given_embeddings
 from intarsia_worker.jobs.image_feed import ImageFeed, content_hashes, pin_content
 from intarsia_worker.jobs.services import Services
+from intarsia_worker.text.schema_prompt import with_schema
 
 INLINE_RENDER_BYTES = 4096  # a shorter chat takes less time than the hop to a thread
 
@@ -32,6 +33,7 @@ class PromptLoader:
         self, lease: Lease, services: Services, timeline: Timeline, may_hold: Callable[[], bool]
     ) -> None:
         self.awaits_images = False
+        self.given_schema = ""  # of the answer, as the request wrote it
         self.ignored_fields: list[str] = []  # options that cannot apply to some image
         self.ready_at = time.monotonic()  # when the last embedding came
         self._lease = lease
@@ -76,8 +78,15 @@ class PromptLoader:
         if not self._services.family.sees_images and any(part.HasField("image") for part in parts):
             raise sees_no_images(job.model)
         if len(self._lease.payload) <= INLINE_RENDER_BYTES:
-            return self._services.renderer.render(job.chat)
-        return await asyncio.to_thread(self._services.renderer.render, job.chat)
+            return self._render(job)
+        return await asyncio.to_thread(self._render, job)
+
+    def _render(self, job: Job) -> tuple[list[int], list[ImageSource]]:
+        chat = job.chat
+        if job.sampling.shows_schema and self.given_schema:
+            # As many characters as the model has positions fill about a third of its context.
+            chat = with_schema(chat, self.given_schema, self._services.family.decoder.max_positions)
+        return self._services.renderer.render(chat)
 
     async def _load_images(self, request: ResolveRequest, on_prompt: OnPrompt) -> None:
         services, timeline, began = self._services, self._timeline, time.monotonic()

@@ -124,6 +124,8 @@ class JobRun:
             return
         check_ids(sampling.logit_bias, services.family.decoder.vocab_size, "logit_bias")
         check_ids(sampling.stop_token_ids, services.family.decoder.vocab_size, "stop_token_ids")
+        if sampling.json_schema or self.job.chat.tools:
+            await services.schemas.check(self.job, services.renderer.template.tool_support)
         if sampling.json_schema:
             await asyncio.to_thread(self._compile_schema)
         pinned_hashes = list(self._started.content_hashes) if self._started else []
@@ -131,6 +133,7 @@ class JobRun:
 
     def _compile_schema(self) -> None:
         sampling, chat = self.job.sampling, self.job.chat
+        self._loader.given_schema = sampling.json_schema
         sampling.json_schema, keywords = enforceable_schema(sampling.json_schema)
         self._unenforced = [f"response_format.json_schema.schema.{keyword}" for keyword in keywords]
         begun = "".join(part.text for part in chat.messages[-1].parts) if chat.continue_final_message else ""

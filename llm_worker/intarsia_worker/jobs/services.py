@@ -1,6 +1,6 @@
 """What all of a worker's jobs share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from intarsia.settings import Settings
 from intarsia.store.embeddings import EmbeddingStore
@@ -11,6 +11,7 @@ from intarsia_runtime.tokenizers.base import Tokenizer
 from intarsia_worker.engine.protocol import Engine
 from intarsia_worker.jobs.held_embeddings import HeldEmbeddings
 from intarsia_worker.jobs.lease_keeper import LeaseKeeper
+from intarsia_worker.jobs.schema_guard import SchemaGuard
 from intarsia_worker.text.renderer import PromptRenderer
 
 
@@ -26,3 +27,4 @@ class Services:
     store: EmbeddingStore
     embeddings: HeldEmbeddings
     metrics: Metrics
+    schemas: SchemaGuard = field(default_factory=SchemaGuard)

@@ -31,18 +31,15 @@ def answer_shape(
         ignored.append("tools")
     functions = {}
     for index, tool in tools.items():
-        param = f"tools[{index}].function.parameters"
-        functions[tool.name] = arguments = arguments_of(tool, call_format.has_parameter_tags, param)
-        ignored += [param] if arguments.is_loosened else []
+        functions[tool.name] = arguments = arguments_of(tool, call_format.has_parameter_tags, index)
+        ignored += [f"tools[{index}].function.parameters"] if arguments.is_loosened else []
     if must_call(chat) and job.sampling.json_schema:
         ignored.append("response_format")
-    if chat.reasoning_effort not in ("", "none") and not template.thinks:
-        ignored.append("reasoning_effort")
     is_single = chat.forbids_parallel_calls or chat.tool_choice == "function" or call_format.between is None
     return AnswerShape(
         job_id=job.id,
         tags=Tags(tokenizer, [THINK, END_THINK, *(call_format.texts if functions else ())]),
-        thinking=_thinking(chat, prompt_ids, tokenizer, template.thinks),
+        thinking=_thinking(chat, prompt_ids, tokenizer, template),
         json_schema=job.sampling.json_schema,
         call_format=call_format,
         functions=functions,
@@ -61,8 +58,10 @@ def strips_first_space(job: Job, prompt_ids: Sequence[int], tokenizer: Tokenizer
     return tokenizer.strips_first_space or (job.HasField("chat") and not follows_space)
 
 
-def _thinking(chat: Chat, prompt_ids: Sequence[int], tokenizer: Tokenizer, template_thinks: bool) -> Thinking:
-    if not template_thinks and THINK not in tokenizer.control_tokens:
+def _thinking(
+    chat: Chat, prompt_ids: Sequence[int], tokenizer: Tokenizer, template: ChatTemplate
+) -> Thinking:
+    if not template.knows_thoughts and THINK not in tokenizer.control_tokens:
         return Thinking.NEVER
     if chat.continue_final_message:
         begun = "".join(part.text for part in chat.messages[-1].parts).lstrip()
@@ -72,6 +71,6 @@ def _thinking(chat: Chat, prompt_ids: Sequence[int], tokenizer: Tokenizer, templ
         return Thinking.BEGUN
     return (
         Thinking.OPTIONAL
-        if template_thinks and not tail.endswith(END_THINK.encode())
+        if template.thinks and not tail.endswith(END_THINK.encode())
         else Thinking.UNEXPECTED
     )

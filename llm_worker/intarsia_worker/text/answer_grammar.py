@@ -2,11 +2,12 @@
 
 import json
 
+from intarsia.schemas.lark import json_rules, literal
 from intarsia_runtime.tokenizers.base import Tokenizer
 from intarsia_worker.text.answer_shape import AnswerShape, Thinking
 from intarsia_worker.text.calls.arguments import SHARED_RULES
-from intarsia_worker.text.grammar import Grammar, grammar_tokenizer, json_schema_in_lark
-from intarsia_worker.text.tags import END_THINK, THINK, literal
+from intarsia_worker.text.grammar import Grammar, grammar_tokenizer
+from intarsia_worker.text.tags import END_THINK, THINK
 
 _GAP = r"/\n{1,2}/?"  # between a thought and what is held to a schema
 
@@ -42,8 +43,8 @@ def _answer_rules(shape: AnswerShape) -> list[str]:
     if shape.must_call:
         return [f"answer: {calls}"]
     if shape.json_schema:
-        value = json_schema_in_lark(json.loads(shape.json_schema))
-        return [f"answer: {value}" + (f" | {calls}" if shape.functions else "")]
+        value, rules = json_rules(json.loads(shape.json_schema), "json", keeps_order=True)
+        return [f"answer: {value}" + (f" | {calls}" if shape.functions else ""), rules]
     if shape.bars_calls:  # TEXT already leaves out a tag that is a token
         return ["answer: NO_CALL", f"NO_CALL: TEXT & ~(TEXT {literal(opening)} TEXT)"]
     if shape.calls_may_follow_text:
@@ -73,5 +74,6 @@ def _call_rules(shape: AnswerShape) -> list[str]:
             f"call_{index}: {literal(name)} {written(call_format.middle)} {arguments.expression}"
             for index, (name, arguments) in zip(names, shape.functions.items(), strict=True)
         ),
+        *(arguments.rules for arguments in shape.functions.values()),
         SHARED_RULES,
     ]

@@ -1,21 +1,19 @@
 """Holds an answer to a JSON Schema or a Lark grammar, with llguidance."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import lru_cache
-from typing import Any, Protocol, Self
+from typing import Protocol, Self
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from intarsia.errors import InvalidRequest
+from intarsia.schemas.lark import json_rules
 from intarsia.schemas.shape import MAX_FORCED_BYTES, MAX_WIDTH
 from intarsia.tensors import IntArray
 from intarsia_runtime.models.base import DecoderFamily
 from intarsia_runtime.tokenizers.base import Tokenizer
-
-# Free whitespace would let a model pad for ever; these are the separators that models see most.
-JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 # The parser takes about four items for each unit of a schema's width, and these leave it room.
 _LIMITS = LLParserLimits(max_items_in_row=6 * MAX_WIDTH, step_max_items=100 * MAX_WIDTH)
@@ -46,10 +44,10 @@ class Grammar:
     def from_json_schema(cls, schema: str, tokenizer: LLTokenizer, begun: str = "") -> Self:
         """`begun` is a message that the answer continues. If it opens like JSON, it is the JSON's start."""
         try:
-            source = LLMatcher.grammar_from_json_schema(schema, defaults=JSON_LAYOUT)  # type: ignore[arg-type]
+            value, rules = json_rules(json.loads(schema), "json", keeps_order=True)
         except (ValueError, RecursionError) as error:
             raise _unusable(str(error)) from None
-        grammar = cls.from_source(source, tokenizer, "response_format")
+        grammar = cls.from_source(f"start: {value}\n{rules}", tokenizer, "response_format")
         start = begun.lstrip()
         if not start.startswith(("{", "[")):
             return grammar
@@ -107,17 +105,28 @@ def grammar_tokenizer(tokenizer: Tokenizer) -> LLTokenizer:
     family, backend = tokenizer.family, tokenizer.backend
     assert isinstance(family, DecoderFamily)
     size, stop_ids = family.decoder.vocab_size, sorted(family.stop_token_ids)
+    # llguidance takes no special token for text, so the tags that are part of an answer are given as words.
+    tags = family.text_tags
     if family.tiktoken_vocabulary:
-        from llguidance.tiktoken import lltokenizer_from_encoding
+        specials = family.tiktoken_vocabulary.special_ids
+        return LLTokenizer.from_tiktoken(
+            encoder=backend._mergeable_ranks | {tag.encode(): specials[tag] for tag in tags},
+            special_tokens={text: token_id for text, token_id in specials.items() if text not in tags},
+            pattern=backend._pat_str,
+            eos_token=stop_ids,
+            n_vocab=size,
+        )
+    description = _with_words(backend.to_str(), tags) if tags else backend.to_str()
+    return LLTokenizer(description, n_vocab=max(size, backend.get_vocab_size()), eos_token=stop_ids)
 
-        return lltokenizer_from_encoding(backend, n_vocab=size, eos_token=stop_ids)
-    return LLTokenizer(backend.to_str(), n_vocab=max(size, backend.get_vocab_size()), eos_token=stop_ids)
 
-
-def json_schema_in_lark(schema: dict[str, Any], options: dict[str, Any] | None = None) -> str:
-    """`options` are llguidance's, and replace any that the schema has."""
-    options = schema.get("x-guidance", {}) if options is None else options
-    return "%json " + json.dumps(schema | {"x-guidance": JSON_LAYOUT | options}, ensure_ascii=False)
+def _with_words(description: str, tags: Collection[str]) -> str:
+    """A tokenizer.json in which these added tokens are ordinary ones."""
+    parsed = json.loads(description)
+    added = parsed["added_tokens"]
+    parsed["model"]["vocab"] |= {token["content"]: token["id"] for token in added}  # so that none moves
+    parsed["added_tokens"] = [token for token in added if token["content"] not in tags]
+    return json.dumps(parsed)
 
 
 def _unusable(reason: str, param: str = "response_format") -> InvalidRequest:

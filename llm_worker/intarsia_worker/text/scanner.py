@@ -15,40 +15,47 @@ class Scanner:
     def take(self, count: int) -> Reading[str]:
         while len(self.unread) < count:
             yield
-        taken, self.unread = self.unread[:count], self.unread[count:]
-        return taken
+        return self._set_aside(count)
 
     def skip_space(self) -> Reading[None]:
         while not self.unread.strip() and not self.has_ended:
+            self.unread = ""
             yield
         self.unread = self.unread.lstrip()
 
     def accept(self, word: str) -> Reading[bool]:
         """Takes the word if only white space comes before it, and otherwise takes nothing."""
+        space: list[str] = []
         while not (ahead := self.unread.lstrip()).startswith(word):
             if self.has_ended or not word.startswith(ahead):
+                self.unread = "".join(space) + self.unread
                 return False
+            space.append(self._set_aside(len(self.unread) - len(ahead)))
             yield
         self.unread = ahead.removeprefix(word)
         return True
 
     def take_until(self, end: str) -> Reading[str]:
+        taken = []
         while end not in self.unread:
+            taken.append(self._set_aside(partial_match(self.unread, end)))
             yield
-        taken, _, self.unread = self.unread.partition(end)
-        return taken
+        last, _, self.unread = self.unread.partition(end)
+        return "".join(taken) + last
 
     def relay_until(self, end: str, send: Callable[[str], None], trims: bool = False) -> Reading[None]:
         """Sends text as soon as it cannot be part of `end`. `trims` drops the white space before `end`."""
+        space: list[str] = []
         while end not in self.unread:
-            safe = self.unread
-            if not self.has_ended:
-                safe = safe[: partial_match(safe, end)]
-                safe = safe.rstrip() if trims else safe
-            self.unread = self.unread[len(safe) :]
-            send(safe)
+            text = self._set_aside(len(self.unread) if self.has_ended else partial_match(self.unread, end))
+            safe = text.rstrip() if trims and not self.has_ended else text
+            if safe or self.has_ended:
+                send("".join(space) + safe)
+                space.clear()
+            space.append(text[len(safe) :])
             yield
         last, _, self.unread = self.unread.partition(end)
+        last = "".join(space) + last
         send(last.rstrip() if trims else last)
 
     def relay_rest(self, send: Callable[[str], None]) -> Reading[None]:
@@ -56,6 +63,11 @@ class Scanner:
             text, self.unread = self.unread, ""
             send(text)
             yield
+
+    def _set_aside(self, count: int) -> str:
+        """What is left in `unread` is searched again with every token, so a reader keeps it short."""
+        taken, self.unread = self.unread[:count], self.unread[count:]
+        return taken
 
 
 def partial_match(text: str, word: str) -> int:

@@ -1,9 +1,9 @@
 """The tags that divide an answer. Where a tag is a token, only that token counts, and never its letters."""
 
-import json
 import re
 from collections.abc import Iterable
 
+from intarsia.schemas.lark import literal
 from intarsia_runtime.tokenizers.base import Tokenizer
 
 THINK, END_THINK = "<think>", "</think>"
@@ -39,8 +39,3 @@ class Tags:
         """As a sequence in llguidance's Lark syntax."""
         pieces = filter(None, _SYMBOL.split(self.with_symbols(text)))
         return " ".join(f"<[{self._ids[p]}]>" if p in self._ids else literal(p) for p in pieces)
-
-
-def literal(text: str) -> str:
-    """In llguidance's Lark syntax, as plain letters."""
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

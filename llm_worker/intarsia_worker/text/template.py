@@ -18,8 +18,15 @@ from intarsia_runtime.tokenizers.base import ControlToken
 from intarsia_worker.text.arrangements import TemplateMessage, arrangements, first_dropped
 from intarsia_worker.text.calls.formats import find_tool_support
 from intarsia_worker.text.calls.prompting import fitted_to_template
-from intarsia_worker.text.jinja_dialect import template_environment
-from intarsia_worker.text.thoughts import with_thinking_closed, with_thought_apart, writes_thoughts
+from intarsia_worker.text.jinja_dialect import TooMuchWork, compiled, render
+from intarsia_worker.text.thoughts import (
+    EFFORTS,
+    mentions_thoughts,
+    nearest_effort,
+    opens_thoughts,
+    with_thinking_closed,
+    with_thought_apart,
+)
 
 # No valid text holds a lone surrogate, so these cannot collide with anything that a user sends.
 _FIRST_DISGUISE = 0xD800
@@ -27,15 +34,17 @@ TOKEN_BREAK = "\udfff"  # a template's `token_break`: no token spans it
 _CONTINUE_HERE = "\udffe"
 
 MAX_IGNORED_VARIABLES = 64  # that are named
+# A chat may take a template this many steps, more for each of its bytes, and never more than the last.
+_BASE_STEPS, _STEPS_PER_BYTE, MAX_STEPS = 100_000, 100, 4_000_000
+_SWITCHES = ("enable_thinking", "thinking")
 
 
 class ChatTemplate:
     def __init__(self, family: DecoderFamily, control_tokens: Mapping[str, ControlToken]) -> None:
         self._family = family
         try:
-            environment, source = template_environment(), family.chat_template()
-            self._template = environment.from_string(source)
-            read_names = meta.find_undeclared_variables(environment.parse(source))
+            self._template, syntax = compiled(source := family.chat_template())
+            read_names = meta.find_undeclared_variables(syntax)
         except TemplateError as error:
             place = family.checkpoint.template_file or family.checkpoint.folder
             raise ConfigError(f"the chat template in {place} is broken: {error}") from None
@@ -47,12 +56,14 @@ class ChatTemplate:
         openers = sorted({mark[0] for mark in marks if mark} - {TOKEN_BREAK})
         self._disguises = [(opener, chr(_FIRST_DISGUISE + index)) for index, opener in enumerate(openers)]
 
-        self.thinks = writes_thoughts(source)
+        self.thinks, self.knows_thoughts = False, mentions_thoughts(source)
+        self._efforts: Sequence[str] = EFFORTS
         self._takes_parts = family.sees_images and (self._shows_text(True) or not self._shows_text(False))
         self._video_part = {"type": "video" if family.video_marker else "image"}
         video = Message(role="user", parts=[Part(image=ImageSource(is_video=True))])
         if family.video_marker and family.video_marker not in self._probe(Chat(messages=[video])):
             self._video_part = {"type": "text", "text": family.video_marker}  # as for SmolVLM2's own template
+        self._probe_thinking()
         end_tokens = [text for text, token in control_tokens.items() if token.id in family.stop_token_ids]
         self.tool_support = find_tool_support(self._probe, end_tokens)
 
@@ -62,10 +73,10 @@ class ChatTemplate:
             raise InvalidRequest("the chat has no messages", "messages")
         chat = fitted_to_template(chat, self.tool_support)
         given, variables = list(chat.messages), self._variables_of(chat)
-        if self.thinks:
+        if self._takes_thoughts:
             num_ended = len(given) - chat.continue_final_message
             given[:num_ended] = map(with_thought_apart, given[:num_ended])
-        apply, errors = partial(self._apply_template, variables), []
+        apply, errors = partial(self._apply_template, variables, size=chat.ByteSize()), []
         for messages in arrangements(given):
             inputs = [self._as_template_input(message) for message in messages]
             try:
@@ -74,6 +85,8 @@ class ChatTemplate:
                     reason = f"the model's chat template leaves out text of message {index + 1}"
                     raise InvalidRequest(f"{reason}, whose role is {messages[index].role}", "messages")
             except InvalidRequest as error:
+                if isinstance(error.__cause__, TooMuchWork):
+                    raise
                 errors.append(error)
                 continue
             is_thinking_off = self.thinks and not variables.get("enable_thinking", True)
@@ -83,8 +96,41 @@ class ChatTemplate:
         raise errors[0]
 
     def ignored_fields(self, chat: Chat) -> list[str]:
-        unused = [name for name in json.loads(chat.chat_template_kwargs or "{}") if not self._heeds(name)]
-        return [f"chat_template_kwargs.{name[:MAX_NAME_LENGTH]}" for name in unused[:MAX_IGNORED_VARIABLES]]
+        given = json.loads(chat.chat_template_kwargs or "{}")
+        unused = [name for name in given if not self._heeds(name)]
+        if "reasoning_effort" in given and self._variables_of(chat).get("reasoning_effort") is None:
+            unused = list(dict.fromkeys([*unused, "reasoning_effort"]))
+        ignored = [
+            f"chat_template_kwargs.{name[:MAX_NAME_LENGTH]}" for name in unused[:MAX_IGNORED_VARIABLES]
+        ]
+        if (effort := chat.reasoning_effort) not in ("", "none") and not (
+            effort in self._efforts if self._heeds("reasoning_effort") else self.thinks
+        ):
+            ignored.append("reasoning_effort")
+        return ignored
+
+    def _probe_thinking(self) -> None:
+        """By what the template writes, since many mention the tags only to cut thoughts from a history."""
+        question = Message(role="user", parts=[Part(text="Hello")])
+
+        def prompt(*messages: Message, **variables: Any) -> str:
+            chat = Chat(messages=[question, *messages], chat_template_kwargs=json.dumps(variables))
+            return self._probe(chat)
+
+        on, off = (prompt(**dict.fromkeys(_SWITCHES, is_on)) for is_on in (True, False))
+        if self._heeds("reasoning_effort"):
+            prompts = {
+                level: prompt(enable_thinking=level != "none", reasoning_effort=level) for level in EFFORTS
+            }
+            self._efforts = [level for level in EFFORTS if prompts[level]]
+            on = next((text for text in prompts.values() if opens_thoughts(text, text)), on)
+        self.thinks = self.knows_thoughts and opens_thoughts(on, off)
+        self._takes_thoughts = self.thinks
+        if self.knows_thoughts and not self.thinks:
+            disguises, self._disguises = self._disguises, []
+            answer = Message(role="assistant", parts=[Part(text="<think>probe</think>Yes")])
+            self._takes_thoughts = "<think>probe</think>Yes" not in prompt(answer, question)
+            self._disguises = disguises
 
     def _heeds(self, variable: str) -> bool:
         return variable in self._free_names or (self.thinks and variable == "enable_thinking")
@@ -106,16 +152,27 @@ class ChatTemplate:
     def _variables_of(self, chat: Chat) -> dict[str, Any]:
         given: dict[str, Any] = {}
         if effort := chat.reasoning_effort:
-            given = {"enable_thinking": effort != "none", "reasoning_effort": effort}
+            given = dict.fromkeys(_SWITCHES, effort != "none") | {"reasoning_effort": effort}
         given |= json.loads(chat.chat_template_kwargs or "{}")
+        if (level := given.get("reasoning_effort")) in EFFORTS:
+            del given["reasoning_effort"]
+            if nearest := nearest_effort(level, self._efforts):
+                given["reasoning_effort"] = nearest
         variables = {name: value for name, value in given.items() if self._heeds(name)}
         variables["tools"] = [*map(tool_json, chat.tools)] or None
         opens_turn = not (chat.continue_final_message or chat.omits_generation_prompt)
         return {**self._hide_within(variables), **self._variables, "add_generation_prompt": opens_turn}
 
-    def _apply_template(self, variables: dict[str, Any], messages: list[TemplateMessage]) -> str:
+    def _apply_template(
+        self, variables: dict[str, Any], messages: list[TemplateMessage], size: int = 0
+    ) -> str:
+        """`size` is the chat's, in bytes."""
+        steps = min(_BASE_STEPS + _STEPS_PER_BYTE * size, MAX_STEPS)
         try:
-            return self._template.render(variables, messages=messages)
+            return render(self._template, {**variables, "messages": messages}, steps)
+        except TooMuchWork as error:
+            reason = f"the model's chat template takes over {steps} steps, or writes too much, for this chat"
+            raise InvalidRequest(reason, "messages") from error
         except Exception as error:  # a template is a program, and can fail in any way
             reason = " ".join(self.reveal(str(error)).split())[:300]
             raise InvalidRequest(

@@ -1,11 +1,28 @@
 """Thoughts in a prompt: those of earlier answers, and the one that a template may open for the next."""
 
+from collections.abc import Sequence
+
 from intarsia.v1.jobs_pb2 import Message
 from intarsia_worker.text.tags import END_THINK, THINK
 
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
-def writes_thoughts(template_source: str) -> bool:
-    return THINK in template_source or END_THINK in template_source
+
+def mentions_thoughts(text: str) -> bool:
+    return THINK in text or END_THINK in text
+
+
+def opens_thoughts(when_on: str, when_off: str) -> bool:
+    """From a template's prompts with thinking on and off. It opens a thought itself, or has a switch."""
+    return when_on.rstrip().endswith(THINK) or when_on != when_off
+
+
+def nearest_effort(effort: str, known: Sequence[str]) -> str | None:
+    """Of two that are as near, the greater. No level stands in for "none", nor "none" for a level."""
+    if effort in known or effort not in EFFORTS[1:]:
+        return effort if effort in known else None
+    levels = [level for level in reversed(known) if level != "none"]
+    return min(levels, key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(effort)), default=None)
 
 
 def with_thought_apart(message: Message) -> Message:

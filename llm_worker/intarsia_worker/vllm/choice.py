@@ -6,7 +6,6 @@ grammar. Each token is checked here, and one that is not allowed is drawn again 
 """
 
 import hashlib
-import json
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
@@ -20,7 +19,6 @@ from intarsia_worker.engine.generation import Generation
 from intarsia_worker.engine.penalties import BARRING_BIAS
 from intarsia_worker.engine.protocol import Request
 from intarsia_worker.engine.sampler import Sampled
-from intarsia_worker.text.grammar import json_schema_in_lark
 from intarsia_worker.vllm.model import Reply, ServedModel, one_of
 from intarsia_worker.vllm.server import Json
 
@@ -92,8 +90,6 @@ class ChoiceRun:
         grammar, shape, schema = self.request.grammar, self.request.shape, self._sampling.json_schema
         if not (grammar and grammar.source) or self._answer or self._wants_logprobs:
             return ""
-        if not grammar.source.startswith("start:"):  # a schema alone, in a form that vLLM does not read
-            return f"start: {json_schema_in_lark(json.loads(schema))}"
         return grammar.source if schema or (shape and shape.must_call) else ""
 
     def _allowed(self) -> NDArray[np.bool_] | None:

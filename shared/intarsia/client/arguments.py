@@ -3,12 +3,13 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, cast
 
 from intarsia.client.images import ImageInput, locate
 from intarsia.errors import InvalidRequest
 from intarsia.jobs.builder import JobBuilder, Submission
 from intarsia.jobs.keys import PRIORITY_NAMES
+from intarsia.jobs.surrogates import mended, mended_json
 from intarsia.jobs.template_options import template_options
 from intarsia.v1.common_pb2 import ImageSource, Priority
 from intarsia.v1.jobs_pb2 import Chat, GivenEmbedding, Message, Part, Sampling, TokenInput
@@ -16,6 +17,7 @@ from intarsia.v1.jobs_pb2 import Chat, GivenEmbedding, Message, Part, Sampling, 
 _PRIORITIES = {name: value for value, name in PRIORITY_NAMES.items()}
 _SAMPLING_FIELDS = frozenset(Sampling.DESCRIPTOR.fields_by_name)
 _TOOL_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls", "reasoning_effort")
+_TEXT_OPTIONS = ("stop", "prediction", "json_schema", "tools", "tool_choice", "chat_template_kwargs")
 
 
 class SubmitOptions(TypedDict, total=False):
@@ -95,6 +97,9 @@ def build_submission(
     if prompt is not None and options.get("embeddings"):
         raise InvalidRequest("`embeddings` go with token_ids")
     priority = priority_named(options.get("priority", "live"))
+    options = cast(
+        SubmitOptions, {**options, **{n: mended(v) for n, v in options.items() if n in _TEXT_OPTIONS}}
+    )
     sampling, chat = _sampling(options), _tool_options(options)
     chat.MergeFrom(_template_options(options))
     if prompt is None and chat.ListFields():
@@ -121,7 +126,9 @@ def _sampling(options: SubmitOptions) -> Sampling:
             sampling.MergeFrom(Sampling(**{name: field}))
         except (TypeError, ValueError) as error:
             raise InvalidRequest(f"{name} is not valid: {error}", name) from None
-    # A field that asks for nothing stays unset, so that it is no need.
+    sampling.json_schema = mended_json(sampling.json_schema)
+    sampling.shows_schema = bool(sampling.json_schema)
+    # A field that asks for nothing stays unset.
     if sampling.skip_special_tokens:
         sampling.ClearField("skip_special_tokens")
     if not (sampling.repetition_detection.max_pattern_size or sampling.repetition_detection.min_pattern_size):
@@ -181,7 +188,7 @@ def _messages(
     if isinstance(prompt, str):
         inputs = [images] if isinstance(images, str | bytes | os.PathLike) else images
         parts = [Part(image=image_source(builder, image, *_image_options(options))) for image in inputs]
-        return [Message(role="user", parts=[*parts, Part(text=prompt)])]
+        return [Message(role="user", parts=[*parts, Part(text=mended(prompt))])]
     # Imported here, since building the parser would slow the start of every `intarsia ask`.
     from intarsia.client.messages import parse_messages
     from intarsia.jobs.openai_messages import job_messages

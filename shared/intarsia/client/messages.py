@@ -10,6 +10,7 @@ from intarsia.client.images import locate
 from intarsia.errors import InvalidRequest
 from intarsia.jobs.openai_messages import LocalMessage
 from intarsia.jobs.request_validation import Schema, validate
+from intarsia.jobs.surrogates import mended
 from intarsia.jobs.tools import call_json
 from intarsia.v1.jobs_pb2 import ToolCall
 
@@ -31,10 +32,10 @@ def _plain_message(message: Mapping[str, Any]) -> dict[str, Any]:
     content = message.get("content") or "" if is_assistants else message["content"]
     calls = message.get("tool_calls") or () if is_assistants else ()
     return {
-        **message,
-        "content": content if isinstance(content, str) else [*map(_plain_part, content)],
-        "tool_calls": [call_json(call) if isinstance(call, ToolCall) else call for call in calls],
-        "reasoning": reasoning if isinstance(reasoning := message.get("reasoning"), str) else None,
+        **{name: mended(value) if isinstance(value, str) else value for name, value in message.items()},
+        "content": mended(content) if isinstance(content, str) else [*map(_plain_part, content)],
+        "tool_calls": [call_json(call) if isinstance(call, ToolCall) else mended(call) for call in calls],
+        "reasoning": mended(reasoning) if isinstance(reasoning := message.get("reasoning"), str) else None,
     }
 
 
@@ -49,8 +50,8 @@ def _plain_part(part: Mapping[str, Any]) -> dict[str, Any]:
             "video_url": {"url": url} as options,
         }:
             # Never a path, since such messages often come from someone else.
-            return {**_plain_options(part), kind: {**_plain_options(options), "url": str(url)}}
-    return {**part}
+            return {**_plain_options(part), kind: {**_plain_options(options), "url": mended(str(url))}}
+    return {**mended(part)}
 
 
 def _plain_options(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from intarsia.jobs import videos
 from intarsia.jobs.data_url import file_limit, parse_data_url
 from intarsia.jobs.formats import FORMAT_VERSION
 from intarsia.jobs.keys import new_job_id
+from intarsia.jobs.pairing import paired
 from intarsia.jobs.request_validation import MAX_MESSAGES
 from intarsia.jobs.template_options import validate_template_options
 from intarsia.jobs.tools import validate_tools
@@ -50,8 +51,9 @@ class Submission:
         request.CopyFrom(self.job)
         request.ClearField("id")
         request.ClearField("trace_context")
-        if request.sampling.from_checkpoint:  # stored fingerprints leave it out
+        if request.sampling.from_checkpoint or request.sampling.shows_schema:  # stored fingerprints lack them
             request.sampling.ClearField("from_checkpoint")
+            request.sampling.ClearField("shows_schema")
         return hashlib.sha256(request.SerializeToString(deterministic=True)).hexdigest()
 
 
@@ -107,7 +109,7 @@ class JobBuilder:
     ) -> Submission:
         """`options` holds the chat's other fields, such as its tools."""
         job = Job(chat=options or Chat(), sampling=sampling, priority=priority)
-        job.chat.messages.extend(messages)
+        job.chat.messages.extend(paired(messages))
         return self._submission(job)
 
     def tokens(

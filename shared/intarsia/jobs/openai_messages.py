@@ -16,13 +16,15 @@ from pydantic import (
 )
 
 from intarsia.errors import ImageError, InvalidRequest
+from intarsia.jobs import videos
 from intarsia.jobs.builder import MAX_FPS, JobBuilder
 from intarsia.jobs.data_url import is_data_url
 from intarsia.jobs.openai_tools import EarlierCall
 from intarsia.jobs.request_validation import Schema
 from intarsia.v1.common_pb2 import ImageSource
-from intarsia.v1.jobs_pb2 import Message
+from intarsia.v1.jobs_pb2 import Message, ToolCall
 
+MAX_MATCHED_CALLS = 512  # of one message, among which a result with no id looks for its own
 UINT32_MAX = 2**32 - 1
 Count = Annotated[int, Field(ge=1, le=UINT32_MAX)]
 DetailName = Literal["auto", "low", "high", "original"]
@@ -36,11 +38,14 @@ class PixelLimits(Schema):
 
 class FrameChoice(Schema):
     fps: Annotated[float, Field(gt=0, le=MAX_FPS)] | None = None
-    num_frames: Count | None = None
+    num_frames: Count | None = Field(default=None, validation_alias=AliasChoices("num_frames", "nframes"))
 
     @field_validator("fps", "num_frames", mode="before")
     @classmethod
     def _unset_by_minus_one(cls, value: Any) -> Any:
+        # Qwen's tools give a list, with a rate for each video.
+        if isinstance(value, list) and all(each == value[0] for each in value):
+            value = value[0] if value else None
         return None if value == -1 else value  # as vLLM takes it
 
 
@@ -110,9 +115,10 @@ class ImagePart(_Part, PixelLimits):
 
     type: Literal["image_url"]
     image_url: _Url
+    detail: DetailName | None = None
 
     def image_and_options(self, files: Mapping[str, bytes]) -> tuple[str, ImageOptions]:
-        return _filled_in(self.image_url, self, PixelLimits.model_fields)
+        return _filled_in(self.image_url, self, [*PixelLimits.model_fields, "detail"])
 
 
 class VideoPart(_Part, PixelLimits, FrameChoice):
@@ -189,6 +195,7 @@ class _Message(Schema):
     refusal: str = ""
     tool_calls: list[EarlierCall] = Field(default_factory=list)
     tool_call_id: str = ""
+    name: Any = None  # of a result's function, where a client sends no ids
     # Servers differ in what they call it, and clients send back what they were given.
     reasoning_content: str = ""
     reasoning: str = ""
@@ -235,20 +242,32 @@ def job_messages(
     min_pixels: int = 0,
     fps: float = 0,
     num_frames: int = 0,
+    for_videos: Mapping[str, Any] | None = None,
 ) -> list[Message]:
-    """`files` holds uploaded files by id. The options after it apply to each image that lacks its own."""
+    """`files` holds uploaded files by id. The options after it apply to each image that lacks its own.
+
+    `for_videos` holds those that videos get in their place.
+    """
+    general = ImageOptions.model_construct(
+        detail=detail, max_pixels=max_pixels, min_pixels=min_pixels, fps=fps, num_frames=num_frames
+    )
+    of_videos = general if for_videos is None else ImageOptions.model_construct(**for_videos)
 
     def source(image: str | bytes | Path, own: ImageOptions, is_video: bool | None) -> ImageSource:
-        # Where an image's own limit and the request's other one cross, its own wins.
-        most = own.max_pixels or (max_pixels and max(max_pixels, own.min_pixels))
-        least = own.min_pixels or min(min_pixels, own.max_pixels or min_pixels)
-        options = own.detail or detail, most, own.pages or pages, own.dpi or dpi, least
         # The two mean something else together, so they are never mixed.
-        takes_own = own.fps or own.num_frames or is_video is False
-        frames = (own.fps or 0, own.num_frames or 0) if takes_own else (fps, num_frames)
+        timed = own if own.fps or own.num_frames or is_video is False else of_videos
+        frames = timed.fps or 0, timed.num_frames or 0
+        if is_video is None and for_videos is not None:
+            is_video = videos.is_video(image, any(frames))
+        shared = of_videos if is_video else general
+        # Where an image's own limit and the request's other one cross, its own wins.
+        most = own.max_pixels or (max(shared.max_pixels, own.min_pixels) if shared.max_pixels else 0)
+        least = own.min_pixels or min(shared.min_pixels, own.max_pixels or shared.min_pixels)
+        options = own.detail or shared.detail or "auto", most, own.pages or pages, own.dpi or dpi, least
         return builder.image(image, *options, *frames, is_video)
 
     messages = []
+    waiting: dict[str, ToolCall] = {}  # the last answer's calls that have no result yet, by id
     for message_index, given in enumerate(given_messages):
         thoughts = "\n".join(
             filter(None, (part.thought for part in given.content if isinstance(part, ThoughtPart)))
@@ -258,8 +277,14 @@ def job_messages(
             tool_calls=[call.for_job() for call in given.tool_calls],
             reasoning=given.reasoning_content or given.reasoning or thoughts,
         )
-        if given.role == "tool":  # an id makes it a need, which keeps it from workers that know no such role
-            message.tool_call_id = given.tool_call_id or f"message_{message_index}"
+        if message.tool_calls:
+            for number, call in enumerate(message.tool_calls):
+                call.id = call.id or f"call_{message_index}_{number}"
+            waiting = {call.id: call for call in message.tool_calls[:MAX_MATCHED_CALLS]}
+        if given.role == "tool":
+            fitting = (call.id for call in waiting.values() if given.name in (None, "", call.name))
+            message.tool_call_id = given.tool_call_id or next(fitting, f"message_{message_index}")
+            waiting.pop(message.tool_call_id, None)
         for part_index, part in enumerate(given.content):
             if isinstance(part, TextPart):
                 message.parts.add(text=part.text)

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 from pydantic_core import from_json
 
 from intarsia.jobs.request_validation import Schema
+from intarsia.jobs.surrogates import mended_json
 from intarsia.v1.jobs_pb2 import Chat, Tool, ToolCall
 
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -42,7 +43,7 @@ class FunctionTool(Schema):
 
 
 class CalledFunction(FunctionName):
-    arguments: Annotated[str, BeforeValidator(_as_json)] = ""
+    arguments: Annotated[str, BeforeValidator(_as_json), AfterValidator(mended_json)] = ""
     parsed_arguments: Any = None  # present when a client sends back the object that it was given
 
     def unused_fields(self) -> Iterable[str]:
@@ -73,11 +74,22 @@ class EarlierCall(Schema):
         return ToolCall(id=self.id, name=self.function.name, arguments=self.function.closed_arguments())
 
 
+class _AllowedTool(Schema):
+    type: Literal["function"] = "function"
+    function: FunctionName
+
+
+class AllowedTools(Schema):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[_AllowedTool] = Field(default_factory=list)
+
+
 class ToolChoice(Schema):
     """OpenAI's object for a named function. Its three plain words are read as types."""
 
-    type: Literal["none", "auto", "required", "function"]
+    type: Literal["none", "auto", "required", "function", "allowed_tools"]
     function: FunctionName | None = None
+    allowed_tools: AllowedTools = Field(default_factory=AllowedTools)
 
 
 class ToolOptions(Schema):
@@ -90,10 +102,12 @@ class ToolOptions(Schema):
 
     def chat_options(self) -> Chat:
         """A chat without messages. A field that asks for nothing stays unset, so that it is no need."""
-        chat = Chat(
-            tools=[tool.for_job() for tool in self.tools], reasoning_effort=self.reasoning_effort or ""
-        )
-        choice = self.tool_choice
+        choice, tools = self.tool_choice, self.tools
+        if choice.type == "allowed_tools":
+            names = {tool.function.name for tool in choice.allowed_tools.tools}
+            tools = [tool for tool in tools if tool.function.name in names]
+            choice = ToolChoice(type=choice.allowed_tools.mode)
+        chat = Chat(tools=[tool.for_job() for tool in tools], reasoning_effort=self.reasoning_effort or "")
         if choice.type in ("required", "function") or (chat.tools and choice.type == "none"):
             chat.tool_choice = choice.type
         if choice.type == "function" and choice.function:

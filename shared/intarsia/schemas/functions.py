@@ -1,10 +1,9 @@
 """The schema of a function's parameters, which callers write less carefully than an answer's."""
 
-import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from intarsia.schemas.nodes import OPENERS, Node, resolve, rules_of, standing_alone
+from intarsia.schemas.nodes import COMBINED, OPENERS, Node
 
 MAX_LOOSENED_PROPERTIES = 64  # each is compiled on its own, to find those at fault
 
@@ -30,6 +29,13 @@ def from_ollama(schema: Any) -> Any:
             del repaired["type"]
     if isinstance(properties := repaired.get("properties"), dict):
         repaired["properties"] = {name: from_ollama(value) for name, value in properties.items()}
+    if "items" in repaired:
+        repaired["items"] = from_ollama(repaired["items"])
+    if isinstance(definitions := repaired.get("$defs"), dict):
+        repaired["$defs"] = {name: from_ollama(value) for name, value in definitions.items()}
+    for keyword in COMBINED:
+        if isinstance(parts := repaired.get(keyword), list):
+            repaired[keyword] = [*map(from_ollama, parts)]
     return repaired
 
 
@@ -71,17 +77,3 @@ def _plainer(part: Any) -> Iterator[Any]:
         if isinstance(part, dict):
             yield {name: value for name, value in part.items() if name != "required"} | {"type": kind}
         yield {"type": kind}
-
-
-def _referred(schema: Any, whole: Node) -> Node:
-    """Its rules, or those that it merely refers to, as Pydantic does for an enum."""
-    rules = rules_of(schema)
-    return rules_of(resolve(rules, whole)) if rules.keys() == {"$ref"} else rules
-
-
-def parameter_schema(part: Any, whole: Node) -> Node:
-    """One property's, which stands alone."""
-    rules = _referred(part, whole)
-    if rules.keys() == {"anyOf"}:
-        rules = {"anyOf": [_referred(branch, whole) for branch in rules["anyOf"]]}
-    return standing_alone({"allOf": [part]}, whole) if '"$ref"' in json.dumps(rules) else rules

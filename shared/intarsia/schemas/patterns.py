@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 
+MAX_PATTERN_LENGTH = 4096
+
 # A token of a regular expression: a look-around's opening, an escape, a whole class, or one character.
 _TOKEN = re.compile(r"\(\?<?[=!]|\\.|\[\^?(?:\\.|[^\]\\])*\]|.", re.DOTALL)
 _WORD_EDGES = (r"\b", r"\B")
@@ -11,13 +13,15 @@ _WORD_EDGES = (r"\b", r"\B")
 # that says the same.
 _NEGATIONS = {
     r"(?!^[-+.]*$)": r"[^-+.]",
-    r"(?!\.)": r"^([^.]|$)",
+    r"(?!\.)": r"^[^.]|^$",
     r"(?!.*\.\.)": r"^\.?([^.]+\.)*[^.]*$",
 }
 
 
 def enforceable_patterns(pattern: str) -> tuple[list[str], bool]:
     """Patterns that must all match, and whether they mean just the same. If not, they allow more."""
+    if len(pattern) > MAX_PATTERN_LENGTH:
+        raise ValueError(f"it has a pattern of more than {MAX_PATTERN_LENGTH} characters")
     pieces = list(_pieces(pattern))
     # Only at the very start is a look-ahead a second pattern for the whole string.
     is_at_start = pieces[:1] == ["^"] and not _has_alternatives(pieces)
@@ -30,10 +34,29 @@ def enforceable_patterns(pattern: str) -> tuple[list[str], bool]:
             others.append(_NEGATIONS[piece])
         elif is_at_start and piece.startswith("(?="):
             ahead, is_ahead_exact = enforceable_patterns(f"^(?:{piece[3:-1]})")
-            others, is_exact = others + ahead, is_exact and is_ahead_exact
+            others += ahead
+            is_exact &= is_ahead_exact
         else:
             is_exact = False
     return ["".join(kept), *others], is_exact
+
+
+def for_whole_text(pattern: str) -> str:
+    """A schema's pattern may match anywhere, unless it has anchors. This must match all of the text."""
+    branches: list[list[str]] = [[]]
+    depth = 0
+    for token in _TOKEN.findall(pattern):
+        depth += (token == "(") - (token == ")")
+        if token == "|" and not depth:
+            branches.append([])
+        else:
+            branches[-1].append(token)
+    spelt = []
+    for tokens in branches:
+        starts, ends = tokens[:1] == ["^"], tokens[-1:] == ["$"]
+        inner = "".join(tokens[starts : len(tokens) - ends])
+        spelt.append(f"{'' if starts else '(?s:.*)'}(?:{inner}){'' if ends else '(?s:.*)'}")
+    return "|".join(spelt)
 
 
 def _opens_look_around(text: str) -> bool:

@@ -10,14 +10,14 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from llguidance import LLMatcher
-
 from intarsia.errors import InvalidRequest
+from intarsia.schemas.lark import fault_in, json_rules
 from intarsia.schemas.nodes import Node, resolve, rules_of, subschemas
+from intarsia.schemas.numbers import for_llguidance
 from intarsia.schemas.patterns import enforceable_patterns
-from intarsia.schemas.shape import check_fixed_text, check_width
+from intarsia.schemas.shape import check_fixed_text, check_size, check_width
+from intarsia.schemas.strings import FORMATS
 
-_FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
 # Any string will do for these.
 _FREE_FORMATS = {"password", "binary", "path", "string", "text"}
 _UUID_VERSION = re.compile(r"uuid([1-8])")
@@ -25,8 +25,6 @@ _UUID_VERSION = re.compile(r"uuid([1-8])")
 # Of the unenforced keywords that a job's log keeps.
 _MAX_NAMED = 64
 _MAX_PATH_LENGTH = 200
-
-_LARGEST_BOUND = 9 * 10**18  # llguidance counts in 64 bits
 
 
 @dataclass(frozen=True)
@@ -53,7 +51,7 @@ def repair(schema: Node) -> Repaired:
         repaired = _repair(schema)
         check_width(repaired.schema)
         check_fixed_text(repaired.schema)
-    except (TypeError, AttributeError):
+    except (TypeError, AttributeError, OverflowError):
         raise ValueError("one of its keywords has a value of the wrong type") from None
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
@@ -66,13 +64,13 @@ def _repair(schema: Node) -> Repaired:
     nodes = list(subschemas(root))
     for path, node in nodes:
         node.pop("$schema", None)
-        _repair_bounds(node)
         _repair_tagged_union(node, root)
         loosened = [*_repair_format(node), *_repair_pattern(node), *_repair_keys(node, root)]
         if node.pop("uniqueItems", False) and node.get("maxItems") not in (0, 1):
             loosened.append("uniqueItems")
         unenforced += (path + keyword for keyword in loosened)
-    if any("oneOf" in node for _, node in nodes) and "oneOf" in fault_of(json.dumps(root)):
+    check_size(root)
+    if any("oneOf" in node for _, node in nodes) and _may_overlap(root):
         # llguidance takes `oneOf` only where it can show that no value fits two alternatives.
         for path, node in nodes:
             if "oneOf" in node:
@@ -86,7 +84,7 @@ def _repair(schema: Node) -> Repaired:
 
 def _repair_format(node: Node) -> Iterator[str]:
     name = node.get("format")
-    if not isinstance(name, str) or name in _FORMATS:
+    if not isinstance(name, str) or name in FORMATS:
         return
     del node["format"]
     if version := _UUID_VERSION.fullmatch(name):
@@ -139,14 +137,6 @@ def _repair_tagged_union(node: Node, root: Node) -> None:
         _require(node, {"anyOf": node.pop("oneOf")})
 
 
-def _repair_bounds(node: Node) -> None:
-    """Those of a number's type, such as a float's 1.8e308, are drawn in."""
-    for sign, keywords in ((-1, ("minimum", "exclusiveMinimum")), (1, ("maximum", "exclusiveMaximum"))):
-        for keyword in keywords:
-            if isinstance(bound := node.get(keyword), int | float) and sign * bound > _LARGEST_BOUND:
-                node[keyword] = sign * _LARGEST_BOUND
-
-
 def _repair_never(node: Node) -> None:
     """Zod writes "no value" as `not: {}`."""
     if node.get("not") == {}:
@@ -173,9 +163,14 @@ def _require(node: Node, rule: Node) -> None:
         node |= rule
 
 
+def _may_overlap(root: Node) -> bool:
+    return "oneOf" in fault_in(f"start: %json {json.dumps(for_llguidance(root, False))}").partition("\n")[0]
+
+
 def fault_of(schema: str) -> str:
-    """Why llguidance refuses it; empty if it does not."""
+    """Why a repaired schema cannot be enforced; empty if it can."""
     try:
-        return LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(schema))
+        json_rules(json.loads(schema), "json", keeps_order=True)
     except ValueError as error:
         return str(error)
+    return ""

@@ -11,6 +11,24 @@ MAX_OPTIONAL_FIELDS = 500
 MAX_WIDTH = 2500
 # Each mask tokenizes all the text that the schema dictates next, while every stream waits.
 MAX_FORCED_BYTES = 4096
+# Of a repaired schema, in which one part may stand in many places. A request's is at most 1 MiB.
+MAX_SIZE = 2**21
+
+
+def check_size(root: Node) -> None:
+    """Raises ValueError. It measures each part once, and counts it wherever it stands."""
+    sizes: dict[int, int] = {}
+
+    def size(value: Any) -> int:
+        if not isinstance(value, dict | list):
+            return len(value) + 2 if isinstance(value, str) else 2
+        if id(value) not in sizes:
+            parts = [*value, *value.values()] if isinstance(value, dict) else value
+            sizes[id(value)] = 2 + sum(map(size, parts))
+        return sizes[id(value)]
+
+    if size(root) > MAX_SIZE:
+        raise ValueError(f"it is too large: with its keys spelt out, it has over {MAX_SIZE} characters")
 
 
 def check_fixed_text(root: Node) -> None:

@@ -89,6 +89,7 @@ class SamplingFields(Schema):
         )
         if json_schema is not None:
             sampling.json_schema = json.dumps(json_schema, ensure_ascii=False, separators=(",", ":"))
+            sampling.shows_schema = True
         if (loop := self.repetition_detection) and (loop.max_pattern_size or loop.min_pattern_size):
             sampling.repetition_detection.max_pattern_size = loop.max_pattern_size
             sampling.repetition_detection.min_pattern_size = loop.min_pattern_size

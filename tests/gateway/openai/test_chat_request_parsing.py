@@ -71,8 +71,6 @@ def test_every_parameter_of_the_official_client_has_been_decided():
         (b"", "not valid JSON"),
         (b"[]", "object"),
         (b'{"temperature": NaN}', "not valid JSON"),
-        (b'{"messages": "\\ud83d"}', "half of a surrogate pair"),
-        (b'{"messages": "\\ude00"}', "half of a surrogate pair"),
         ('{"messages": "café"}'.encode("cp1252"), "UTF-8"),
         (b'{"user": ' + b"[" * 64 + b"]" * 64 + b"}", "64 levels"),
         (b"[" * 100_000, "64 levels"),
@@ -86,8 +84,8 @@ def test_a_request_that_cannot_be_honoured_is_refused_by_name(body, named):
     assert named in caught.value.message
 
 
-@pytest.mark.parametrize("value", ["[" * 600 + "]" * 600, '"\\ud800"'], ids=["deep", "half a character"])
-def test_earlier_arguments_that_no_template_could_write_are_refused(value):
+def test_earlier_arguments_that_no_template_could_write_are_refused():
+    value = "[" * 600 + "]" * 600
     made = {"function": {"name": "look", "arguments": f'{{"at": {value}}}'}}
     with pytest.raises(InvalidRequest, match=r"tool_calls\[0\].function.arguments"):
         submission_of(chat(messages=[user("Hi"), {"role": "assistant", "tool_calls": [made]}]))

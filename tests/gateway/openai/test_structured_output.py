@@ -13,6 +13,7 @@ from tests.gateway.calls import (
     batch_file,
     batch_results,
     chat,
+    complete,
     error_of,
     start_batch,
     user,
@@ -58,3 +59,14 @@ def test_a_continued_message_is_the_start_of_the_json(http):
         assert len(json.loads(begun + answer(http, continuing(begun)))) == 2
     assert len(json.loads(answer(http, continuing("They are: ")))) == 2
     assert error_of(http.post(CHAT, json=continuing("[1")), 400)["param"] == "continue_final_message"
+
+
+def test_the_model_is_shown_the_schema_unless_the_prompt_holds_it(http):
+    schema = {"const": 2**53 + 1, "description": "The number on the door."}
+
+    def prompt_tokens(question, **fields):
+        return complete(http, chat(question, **fields)).usage.prompt_tokens
+
+    assert prompt_tokens("Hi", guided_json=schema) > prompt_tokens("Hi") + 10
+    assert prompt_tokens(str(schema), guided_json=schema) == prompt_tokens(str(schema))
+    assert answer(http, chat(guided_json=schema, max_tokens=40)) == str(2**53 + 1)

@@ -56,7 +56,6 @@ def earlier(arguments, role="assistant"):
         ({"reasoning_effort": "some"}, "reasoning_effort"),
         (earlier("red"), "messages[0].tool_calls[0].function.arguments"),
         (earlier("[]"), "messages[0].tool_calls[0].function.arguments"),
-        (earlier('{"name": "\\ud800"}'), "messages[0].tool_calls[0].function.arguments"),
         (earlier("{}", role="user"), "messages[0].tool_calls"),
     ],
 )

@@ -15,11 +15,12 @@ from intarsia_runtime.models import load_family
 from intarsia_runtime.tokenizers import load_tokenizer
 from intarsia_worker.facts import model_facts
 from intarsia_worker.text.calls.formats import PLAIN
+from intarsia_worker.text.grammar import Grammar, grammar_tokenizer
 from intarsia_worker.text.renderer import PromptRenderer
 from testbed.tiny_models import FAMILIES, tiny_checkpoint
 from tests.gateway.calls import image_part
-from tests.support.tool_models import TAGS, call, published_template, template, tool
-from tests.worker.text.answers import job_of, text_side
+from tests.support.tool_models import TAGS, call, published_template, tagged_model, template, tool
+from tests.worker.text.answers import allowed_ids, job_of, text_side
 
 QWEN_2_5 = "qwen2.5-vl-3b/tokenizer_config.json"  # its text-only template
 QWEN_2_5_VL = "qwen2.5-vl-3b/chat_template.json"
@@ -194,3 +195,49 @@ def test_a_bad_template_file_is_named(tmp_path, text, cause):
         path.write_text(text)
     with pytest.raises(ConfigError, match=cause):
         model_facts(load_family(ModelSettings(model=str(tiny_checkpoint("idefics3")), chat_template=path)))
+
+
+@pytest.mark.parametrize(
+    "mention", ["{# <think> #}", "Never write <think> tags.", "{{ ''.split('</think>')[0] }}"]
+)
+def test_a_template_that_only_mentions_the_tags_is_no_thinking_one(mention):
+    side = text_side(mention + template())
+    assert not model_facts(side.family).thinks
+    assert side.prompt(reasoning_effort="none") == side.prompt()
+    assert side.plan(reasoning_effort="high")[0].ignored_fields == ["reasoning_effort"]
+    assert "a</think>b" in side.prompt([QUESTION, {"role": "assistant", "content": "a</think>b"}, QUESTION])
+
+
+def test_an_effort_that_the_template_refuses_becomes_the_nearest_that_it_takes():
+    side = text_side(
+        "{% if reasoning_effort is defined and reasoning_effort not in ['low', 'medium', 'xhigh'] %}"
+        "{{ raise_exception('unknown effort') }}{% endif %}[{{ reasoning_effort }}]"
+        + template(thinking="always")
+    )
+    for asked, level in {
+        "none": "",
+        "minimal": "low",
+        "medium": "medium",
+        "high": "xhigh",
+        "max": "xhigh",
+    }.items():
+        for fields in ({"reasoning_effort": asked}, {"reasoning": {"effort": asked}}):
+            assert side.prompt(**fields).startswith(f"[{level}]")
+        assert side.prompt(chat_template_kwargs={"reasoning_effort": asked}).startswith(f"[{level}]")
+    assert side.prompt(reasoning_effort="none").endswith("</think>\n\n")
+    assert side.plan(reasoning_effort="high")[0].ignored_fields == ["reasoning_effort"]
+
+
+@pytest.mark.parametrize("is_tiktoken", [True, False])
+def test_a_grammar_takes_grounding_tags_for_text(tmp_path, is_tiktoken):
+    tags = ["<think>", "<|box_start|>", "<|box_end|>", "<tool_call>"]
+    folder = tiny_checkpoint("qwen_vl") if is_tiktoken else tagged_model(tmp_path / "model", tags=tags)
+    family = load_family(ModelSettings(model=str(folder)))
+    tokenizer = load_tokenizer(family)
+    tag_ids = {ids[0] for tag in family.text_tags if len(ids := tokenizer.encode_text(tag)) == 1}
+    for source in ("start: /(?s:.*)/", 'start: %json {"type": "string"}'):
+        grammar = Grammar.from_source(source, grammar_tokenizer(tokenizer), "tools")
+        grammar.accept(*tokenizer.encode_text('"'))
+        allowed = set(allowed_ids(grammar).tolist())
+        assert tag_ids and tag_ids <= allowed
+        assert not allowed & {token.id for token in tokenizer.control_tokens.values()} - family.stop_token_ids

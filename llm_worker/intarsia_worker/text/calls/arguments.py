@@ -4,11 +4,11 @@ import json
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from llguidance import LLMatcher
-
 from intarsia.errors import InvalidRequest
 from intarsia.schemas.functions import closed, most_that_fits
+from intarsia.schemas.lark import Rules, fault_in, json_rules, literal
 from intarsia.schemas.repair import repair
+from intarsia.schemas.strings import text_rules
 from intarsia.v1.jobs_pb2 import Tool
 from intarsia_worker.text.calls.parameters import (
     AFTER_KEY,
@@ -18,8 +18,6 @@ from intarsia_worker.text.calls.parameters import (
     Parameter,
     parameters_of,
 )
-from intarsia_worker.text.grammar import json_schema_in_lark
-from intarsia_worker.text.tags import literal
 
 # Rules that every function's expression may use.
 SHARED_RULES = f"free_value[lazy]: /(?s:.*)/ {literal(END_PARAMETER)}"
@@ -28,25 +26,30 @@ SHARED_RULES = f"free_value[lazy]: /(?s:.*)/ {literal(END_PARAMETER)}"
 @dataclass(frozen=True)
 class Arguments:
     expression: str  # in llguidance's Lark syntax
+    rules: str  # those that it uses, besides the shared ones
     is_loosened: bool = False
     parameters: dict[str, Parameter] = field(default_factory=dict)  # where they are written as elements
 
 
-def arguments_of(tool: Tool, has_parameter_tags: bool, param: str) -> Arguments:
+def arguments_of(tool: Tool, has_parameter_tags: bool, index: int) -> Arguments:
+    """`index` is the tool's place in the request."""
+    param, prefix = f"tools[{index}].function.parameters", f"tool{index}"
+
     def attempt(schema: dict[str, Any], is_loosened: bool = True) -> Arguments:
         """Raises ValueError if llguidance cannot follow the schema."""
         options = {"lenient": is_loosened, "coerce_one_of": is_loosened}
         try:
             schema = closed(schema)
-            parameters = parameters_of(schema) if has_parameter_tags else None
-            expression = (
-                _elements(parameters, options) if has_parameter_tags else json_schema_in_lark(schema, options)
-            )
-        except (TypeError, AttributeError, RecursionError):
+            if not has_parameter_tags:
+                return Arguments(*json_rules(schema, prefix, False, options), is_loosened)
+            rules = Rules(schema, prefix, options=options)
+            parameters = parameters_of(schema)
+            expression = _elements(parameters, rules)
+        except (TypeError, AttributeError, OverflowError, RecursionError):
             raise ValueError("it is not a valid schema") from None
-        if fault := LLMatcher.validate_grammar(f"start: {expression}\n{SHARED_RULES}"):
+        if fault := fault_in(f"start: {expression}\n{rules.text}\n{SHARED_RULES}"):
             raise ValueError(fault.strip().partition("\n")[0])
-        return Arguments(expression, is_loosened, parameters or {})
+        return Arguments(expression, rules.text, is_loosened, parameters or {})
 
     def fits(schema: dict[str, Any]) -> bool:
         try:
@@ -67,20 +70,24 @@ def arguments_of(tool: Tool, has_parameter_tags: bool, param: str) -> Arguments:
     return attempt(most_that_fits(schema, fits))
 
 
-def _elements(parameters: dict[str, Parameter] | None, options: dict[str, Any]) -> str:
+def _elements(parameters: dict[str, Parameter] | None, rules: Rules) -> str:
     if parameters is None:
         return f"({literal(PARAMETER)} /{KEY}/ {literal(AFTER_KEY)} free_value)*"
-    elements = (
-        f"({literal(PARAMETER + key + AFTER_KEY)} ({_value(parameter, options)}))"
-        + ("" if parameter.is_required else "?")
-        for key, parameter in parameters.items()
-    )
-    return " ".join(elements) or '""'
+    elements: dict[bool, list[str]] = {True: [], False: []}
+    for key, parameter in parameters.items():
+        element = f"{literal(PARAMETER + key + AFTER_KEY)} {_value(parameter, rules)}"
+        elements[parameter.is_required].append(element)
+    return rules.in_any_order(elements[True], elements[False], gap="")
 
 
-def _value(parameter: Parameter, options: dict[str, Any]) -> str:
+def _value(parameter: Parameter, rules: Rules) -> str:
     if parameter.is_free:
         return "free_value"
-    if parameter.has_only_words:
-        return " | ".join(literal(word + END_PARAMETER) for word in parameter.words)
-    return f"{json_schema_in_lark(parameter.schema, options)} {literal(END_PARAMETER)}"
+    end = literal(END_PARAMETER)
+    choices = [literal(word + END_PARAMETER) for word in parameter.words]
+    for branch in parameter.strings:
+        # One terminal, which stops where the reader does: at the first closing tag.
+        text = f"(({' & '.join(text_rules(branch))}) {end}) & ~(/(?s:.*)/ {end} /(?s:.+)/)"
+        choices.append(rules.add(text, is_terminal=True))
+    choices += (f"({rules.branch(branch)}) {end}" for branch in parameter.others)
+    return rules.add(" | ".join(choices))

@@ -9,18 +9,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, Field, model_validator
 
-from intarsia.jobs.openai_messages import (
-    ChatMessage,
-    Count,
-    DetailName,
-    FilePart,
-    FrameChoice,
-    PixelLimits,
-    TextPart,
-    VideoPart,
-)
-from intarsia.jobs.openai_tools import ToolOptions
+from intarsia.jobs.openai_messages import ChatMessage, Count, FilePart, TextPart, VideoPart
+from intarsia.jobs.openai_tools import ReasoningEffort, ToolOptions
 from intarsia.jobs.request_validation import Schema, unsupported
+from intarsia.wire.openai.media_options import MediaOptions
 from intarsia.wire.openai.response_format import GivenSchema, ResponseFormat
 from intarsia.wire.sampling_fields import SamplingFields
 
@@ -57,10 +49,11 @@ class StructuredOutputs(Schema):
     structural_tag: _OtherConstraint = None
 
 
-class MediaOptions(Schema):
-    """vLLM's."""
+class Reasoning(Schema):
+    """OpenRouter's."""
 
-    video: FrameChoice = Field(default_factory=FrameChoice)
+    effort: ReasoningEffort | None = None
+    enabled: bool | None = None
 
 
 class Prediction(Schema):
@@ -82,7 +75,7 @@ class StreamOptions(Schema):
     include_obfuscation: bool = False  # padding, which changes no answer; none is sent
 
 
-class ChatRequest(SamplingFields, ToolOptions, PixelLimits):
+class ChatRequest(SamplingFields, ToolOptions, MediaOptions):
     model: str = Field(default="", max_length=1024)
     # These come before `messages`, so that a request for functions is refused for that reason.
     functions: Annotated[Any, unsupported([], advice="use `tools`")] = None
@@ -94,6 +87,8 @@ class ChatRequest(SamplingFields, ToolOptions, PixelLimits):
     system: _OtherInput = None
     images: _OtherInput = None
     image_data: _OtherInput = None
+    videos: _OtherInput = None
+    multi_modal_data: _OtherInput = None
     documents: _OtherInput = None
     grammar: _OtherConstraint = None
     regex: _OtherConstraint = None
@@ -101,6 +96,7 @@ class ChatRequest(SamplingFields, ToolOptions, PixelLimits):
     guided_regex: _OtherConstraint = None
     guided_choice: _OtherConstraint = None
     guided_grammar: _OtherConstraint = None
+    structural_tag: _OtherConstraint = None
     allowed_token_ids: Annotated[Any, unsupported([], advice="use `logit_bias`")] = None
     bad_words: Annotated[Any, unsupported([], advice="use `logit_bias`")] = None
     chat_template: Annotated[Any, unsupported("", advice="start it with --chat-template")] = None
@@ -117,10 +113,10 @@ class ChatRequest(SamplingFields, ToolOptions, PixelLimits):
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    # For every image that does not set its own, as are the pixel limits.
-    detail: DetailName = "auto"
-    mm_processor_kwargs: PixelLimits = Field(default_factory=PixelLimits)  # where vLLM takes them
-    media_io_kwargs: MediaOptions = Field(default_factory=MediaOptions)
+    reasoning: Reasoning = Field(default_factory=Reasoning)
+    enable_thinking: bool | None = Field(
+        default=None, validation_alias=AliasChoices("enable_thinking", "think")
+    )
 
     n: Count | None = None
     logprobs: bool | None = None
@@ -135,6 +131,13 @@ class ChatRequest(SamplingFields, ToolOptions, PixelLimits):
     prompt_cache_key: Any = None
     prompt_cache_options: Any = None
     prompt_cache_retention: Any = None
+
+    @model_validator(mode="after")
+    def _takes_other_switches_for_thinking(self) -> Self:
+        is_on = self.reasoning.enabled if self.enable_thinking is None else self.enable_thinking
+        switched: ReasoningEffort | None = None if is_on is None else "medium" if is_on else "none"
+        self.reasoning_effort = self.reasoning_effort or self.reasoning.effort or switched
+        return self
 
     def unused_fields(self) -> Iterable[str]:
         yield from super().unused_fields()

@@ -7,12 +7,22 @@ from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core import from_json
 
 from intarsia.jobs.request_validation import Schema
+from intarsia.jobs.surrogates import mended_json
 from intarsia.schemas.nodes import looks_like_schema
 
 GivenSchema = Annotated[
     dict[str, Any],
-    BeforeValidator(lambda value: from_json(value, allow_inf_nan=False) if isinstance(value, str) else value),
+    BeforeValidator(
+        lambda value: from_json(mended_json(value), allow_inf_nan=False) if isinstance(value, str) else value
+    ),
 ]
+
+
+def described(schema: dict[str, Any] | None, description: str) -> dict[str, Any] | None:
+    """With the description that stands beside it, which is meant for the model too."""
+    if schema is None or description in (own := str(schema.get("description", ""))):
+        return schema
+    return schema | {"description": f"{description}\n{own}".strip()}
 
 
 class JsonSchema(Schema):
@@ -39,7 +49,8 @@ class ResponseFormat(Schema):
         """None for text. A request for JSON that gives no schema gets any object."""
         if self.type == "text" or not self.model_fields_set:
             return None
-        given = (self.json_schema.schema_ if self.json_schema else None, self.schema_)
+        wrapped = self.json_schema
+        given = (described(wrapped.schema_, wrapped.description) if wrapped else None, self.schema_)
         return next((schema for schema in given if schema is not None), {"type": "object"})
 
     def unused_fields(self) -> Iterable[str]:

@@ -22,19 +22,7 @@ def build_submission(
 ) -> Submission:
     """`files` holds the contents of `request.file_ids`. Slow for large inline images."""
     builder = JobBuilder(settings, model)
-    limits = request.mm_processor_kwargs
-    most, least = request.max_pixels or limits.max_pixels or 0, request.min_pixels or limits.min_pixels
-    frames = request.media_io_kwargs.video
-    messages = job_messages(
-        builder,
-        request.messages,
-        files or {},
-        request.detail,
-        most,
-        min_pixels=least,
-        fps=frames.fps or 0,
-        num_frames=frames.num_frames or 0,
-    )
+    messages = job_messages(builder, request.messages, files or {}, **request.media_arguments())
     options = template_options(
         request.continue_final_message, request.add_generation_prompt, request.chat_template_kwargs
     )
