@@ -14,7 +14,7 @@ from intarsia.jobs.results import Result
 from intarsia.jobs.videos import is_video
 from intarsia.settings import Settings
 from intarsia.v1.common_pb2 import PRIORITY_BATCH, ImageSource
-from intarsia.v1.jobs_pb2 import Message, Part, Sampling
+from intarsia.v1.jobs_pb2 import Message, Part, RepetitionDetection, Sampling
 from intarsia_pipelines.catalogues.options import Options
 from intarsia_pipelines.catalogues.printed import Conventions
 from intarsia_pipelines.catalogues.schema import Schema
@@ -86,7 +86,7 @@ class TableQuestions:
             temperature=options.temperature,
             seed=options.seed,
             json_schema=json.dumps(self._schema.asked, ensure_ascii=False) if self._schema else "",
-            repetition_detection=None if self._schema else LOOP,  # a list may rightly repeat its items
+            repetition_detection=None if self._schema else RepetitionDetection(**LOOP),
         )
         validate_sampling(self._sampling)
         self._templates = options.prompts or (self._default_prompt(),)

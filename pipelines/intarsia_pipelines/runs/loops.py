@@ -1,4 +1,4 @@
-"""When an answer in free text has begun to go round."""
+"""When an answer in free text has begun to go round. JSON is exempt, as a list may repeat its items."""
 
 # The last 128 tokens or more are one pattern, four times over. Repeats of a shorter pattern are
 # repeats of a longer one too, so a run of zeros or a few equal lines are left alone.
