@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import Image
 
+from intarsia_media import light
+
 if TYPE_CHECKING:
     from PIL.ImageCms import ImageCmsProfile, ImageCmsTransform
 
@@ -17,9 +19,9 @@ _MAX_PROFILE_BYTES = 4 * 2**20  # press profiles reach 3.5 MB
 _TIFF_PHOTOMETRIC, _WHITE_IS_ZERO = 262, 0
 
 
-def to_srgb(image: Image.Image) -> Image.Image:
-    """An RGB image with no profile and no transparency is returned as it is. `image` may be altered."""
-    profile = image.info.get("icc_profile")
+def to_srgb(image: Image.Image, encoding: light.Encoding | None = None) -> Image.Image:
+    """An `encoding` takes the profile's place. Opaque sRGB is returned as it is. `image` may be altered."""
+    profile = None if encoding else image.info.get("icc_profile")
     if image.mode.startswith("I") or image.mode == "F":
         image = _to_8_bits(image)
     alpha = None
@@ -35,6 +37,8 @@ def to_srgb(image: Image.Image) -> Image.Image:
         image = _apply_profile(image, profile)
     if image.mode != "RGB":
         image = image.convert("RGB")
+    if encoding and encoding != light.Encoding():
+        light.convert(image, encoding)
     if alpha is not None and alpha.getextrema() != (255, 255):
         image.paste(_background(image, alpha), mask=alpha.point(range(255, -1, -1)))
     return image

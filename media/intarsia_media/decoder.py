@@ -27,8 +27,8 @@ FrameSource = Callable[[int], Awaitable[Image.Image]]
 NeededSize = Callable[[int, int], tuple[int, int] | None]
 _T = TypeVar("_T")
 
-# Raise it with any change to the pixels that a file gives.
-_RULES_VERSION = 4
+# Raise it with any change to the pixels that a file gives. Embeddings go by pixels, so the unchanged stay.
+_RULES_VERSION = 5
 _PAGE_BYTES_PER_PIXEL = 10  # PDFium's bitmap, the bytes piped from it, and Pillow's image
 _VIDEO_BYTES_PER_PIXEL = 48  # the frames that a codec refers to, and a pair in RGB on both sides of the pipe
 

@@ -16,6 +16,7 @@ from intarsia.errors import ImageError
 from intarsia.jobs.videos import container_of
 from intarsia.settings import Settings
 from intarsia_media.colour import to_srgb
+from intarsia_media.colour_tags import stated_encoding
 from intarsia_media.tiff import camera_raw
 
 SUPPORTED = "JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF, HEIC and PDF"
@@ -127,6 +128,7 @@ class Raster:
             self._check_size(*self._stretched_size)
         if name == "PNG":
             _scale_colour_key(self._image)
+        self._encoding = stated_encoding(self._image, data)
 
     @property
     def size(self) -> tuple[int, int]:
@@ -165,7 +167,7 @@ class Raster:
                 self._stored_size, self._orientation = image.size, _orientation(image)
             if self._name == "BMP" and image.mode == "RGBA" and not image.getbbox():
                 image = image.convert("RGB")  # Windows leaves an unused alpha channel at zero
-            image = to_srgb(image)
+            image = to_srgb(image, self._encoding)
             if self._orientation in _TO_UPRIGHT:
                 image = image.transpose(_TO_UPRIGHT[self._orientation])
             if self._stretched_size:

@@ -8,15 +8,27 @@ from PIL import Image, ImageCms, ImageOps
 
 from tests.media.samples import BLACK, BLUE, GREEN, WHITE, difference, pixels_of
 
+GREY = (128, 128, 128)
+
 
 def as_stored(image):
-    return ImageOps.exif_transpose(image).convert("RGB")
+    return with_its_gamma(ImageOps.exif_transpose(image).convert("RGB"), image)
+
+
+def with_its_gamma(pixels, file):
+    """PngSuite's files hold linear light, and say so."""
+    if file.info.get("gamma") != 1:
+        return pixels
+    light = np.arange(256) / 255
+    curve = np.rint(255 * np.where(light > 0.0031308, 1.055 * light ** (1 / 2.4) - 0.055, 12.92 * light))
+    return Image.fromarray(curve.astype(np.uint8)[np.asarray(pixels, np.uint8)])
 
 
 def on(colour):
     def flatten(image):
         image = ImageOps.exif_transpose(image).convert("RGBA")
-        return Image.alpha_composite(Image.new("RGBA", image.size, colour), image).convert("RGB")
+        colours = with_its_gamma(image.convert("RGB"), image)
+        return Image.composite(colours, Image.new("RGB", image.size, colour), image.getchannel("A"))
 
     return flatten
 
@@ -26,7 +38,9 @@ def grey(values):
 
 
 def scaled_from_16_bits(image):
-    return grey(np.asarray(image) / 257)  # the transparent colour of tbwn0g16 is white too
+    values = np.asarray(image)
+    is_clear = values == image.info.get("transparency")
+    return np.where(is_clear[..., None], GREY, with_its_gamma(grey(values / 257), image))
 
 
 def stretched(image):
@@ -50,8 +64,9 @@ REFERENCES = {
         exif_landscape_1.jpg exif_landscape_2.jpg exif_landscape_3.jpg exif_landscape_6.jpg
         exif_landscape_8.jpg exif_orientation_5.jpg fax_g4.tif gainmap.jpg grey.jpg lossy_icc.webp cmyk.jpg
         multipage.tiff photo.avif progressive.jpg rgb24.bmp s01n3p01.png s03n3p01.png stereo.mpo""",
-    on(WHITE): """basn4a08.png basn4a16.png basn6a08.png rotated_alpha.avif tbrn2c08.png tm3n3p02.png
-        tp1n3p08.png transparent.gif transparent.webp""",
+    on(WHITE): """basn4a08.png basn4a16.png basn6a08.png rotated_alpha.avif tm3n3p02.png
+        transparent.gif transparent.webp""",
+    on(GREY): "tbrn2c08.png tp1n3p08.png",
     on(BLACK): "transparent_text.png",
     scaled_from_16_bits: "basn0g16.png tbwn0g16.png",
     stretched: "grey16_big_endian.tif",
@@ -62,14 +77,14 @@ REFERENCE = {name: reference for reference, names in REFERENCES.items() for name
 
 # Read off a contact sheet, and so not dependent on any library: the size, then (x, y, colour).
 SEEN = {
-    "basn0g16.png": ((32, 32), (0, 0, BLACK), (28, 0, WHITE), (14, 0, (126, 126, 126))),
+    "basn0g16.png": ((32, 32), (0, 0, BLACK), (28, 0, WHITE), (14, 0, (187, 187, 187))),
     "cmyk.jpg": ((100, 100), (5, 2, (237, 28, 36)), (50, 90, BLACK)),
     "exif_orientation_5.jpg": ((302, 403),),
     "example.heic": ((1280, 854),),
     "multipage.tiff": ((10, 10), (5, 5, (0, 128, 0))),
     "rotated_alpha.avif": ((256, 512), (0, 0, WHITE)),
     "s01n3p01.png": ((1, 1), (0, 0, BLUE)),
-    "s03n3p01.png": ((3, 3), (0, 0, GREEN), (1, 1, (255, 119, 0))),
+    "s03n3p01.png": ((3, 3), (0, 0, GREEN), (1, 1, (255, 182, 0))),
     "tm3n3p02.png": ((32, 32), (0, 0, WHITE), (31, 0, (170, 170, 255)), (31, 31, BLUE)),
     "transparent.gif": ((200, 150), (0, 0, WHITE)),
 }

@@ -106,21 +106,34 @@ def test_a_variable_rate_gives_what_shows_at_each_time(container):
     assert taken == pytest.approx([0, 24, 25, 25, 36], abs=0.5)
 
 
-@pytest.mark.parametrize("kind", ["index first", "fragments", "matroska", "webm"])
-def test_a_file_with_its_end_cut_off_is_read_as_far_as_it_goes(kind, tmp_path):
+@pytest.mark.parametrize("kind", ["index first", "fragments", "open-ended", "matroska", "webm", "live"])
+def test_a_file_with_its_end_cut_off_is_refused(kind, tmp_path):
     noise = np.random.default_rng(0).integers(0, 40, (120, 64, 96, 3), np.uint8)
     frames = (np.maximum(numbered_frame(number), noise[number]) for number in range(120))
     options = {
         "fragments": {"muxer": FRAGMENTS},
         "matroska": {"container": "matroska"},
         "webm": {"container": "webm", "codec": "libvpx-vp9"},
+        "live": {"container": "matroska", "muxer": {"live": "1"}},
     }
     data = video_of(frames, **options.get(kind, {}))
-    data = index_first(data, tmp_path / "a.mp4") if kind == "index first" else data
-    reader = opened(data[: len(data) * 6 // 10])
-    assert 40 < reader.num_frames < 90
-    assert [number_on(shown(reader, number)) for number in (0, 20, 39)] == [0, 20, 39]
-    assert reader.num_frames - 5 <= number_on(shown(reader, reader.num_frames - 1)) < reader.num_frames
+    data = index_first(data, tmp_path / "a.mp4") if kind in ("index first", "open-ended") else data
+    if kind == "open-ended":  # its last box runs to the file's end, wherever that is
+        data = data[: (at := data.index(b"mdat")) - 4] + bytes(4) + data[at:]
+    assert opened(data).num_frames == opened(data + b"a phone's own trailer").num_frames == 120
+    for share in (0.3, 0.6, 0.98):
+        with pytest.raises(Unreadable, match="its end is missing"):
+            opened(data[: int(len(data) * share)])
+    with pytest.raises(Unreadable, match=r"its end is missing|damaged near"):  # as a download leaves it
+        shown(opened(data[: len(data) // 2].ljust(len(data), b"\0")), 119)
+
+
+def test_a_gif_with_its_end_cut_off_is_refused():
+    first, *others = (Image.fromarray(numbered_frame(number)) for number in range(4))
+    data = file_of(first, "GIF", save_all=True, append_images=others, duration=100)
+    assert FrameReader(data[:-1], "gif", 2**24).num_frames == 4
+    with pytest.raises(Unreadable, match="its end is missing"):
+        FrameReader(data[:-9], "gif", 2**24)
 
 
 async def test_an_animated_gif_keeps_its_timing():

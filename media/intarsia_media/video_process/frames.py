@@ -14,6 +14,9 @@ from av.video.frame import VideoFrame
 from av.video.plane import VideoPlane
 from av.video.reformatter import VideoReformatter
 
+from intarsia_media.video_process.colours import MATRICES, as_srgb
+from intarsia_media.video_process.wholeness import is_cut_short
+
 # FFmpeg's decoders, by what people call them. No other ever sees a file.
 _CODECS = {
     "h264": "H.264",
@@ -48,6 +51,12 @@ class FrameReader:
             name = f", {codec.name}," if codec else ""
             raise Unreadable(f"the video's codec{name} is not one of {', '.join(_CODECS.values())}")
         self._check_size(codec.width, codec.height)
+        index = stream.index_entries
+        if is_cut_short(data, container) or (len(index) and index[-1].pos + index[-1].size > len(data)):
+            raise Unreadable(
+                "the video is cut short: its end is missing. Get the whole file, "
+                "or keep the part that is there with `ffmpeg -i CUT -c copy NEW`"
+            )
         codec.options = {"max_pixels": str(2 * max_pixels)}  # it counts padding, and stops a later change
         codec.thread_type, codec.thread_count = "AUTO", _THREADS
         rates = (stream.average_rate, stream.guessed_rate)
@@ -69,6 +78,7 @@ class FrameReader:
         self.size = max(1, round(first.width * aspect)), first.height
         self._check_size(*self.size)
         self.turns = _turns(first)
+        self._profile = bytes(first.side_data.get("ICC_PROFILE") or b"")
         self._reformatter = VideoReformatter()
 
     def pixels(self, number: int) -> VideoPlane:
@@ -79,10 +89,11 @@ class FrameReader:
             self._skip_towards(time)
         while self._next and _time_of(self._next) <= time:
             self._shown, self._next = self._next, next(self._frames, None)
-        is_at_the_cut = (self._end - time) * self._stream.time_base < 1
-        if not is_at_the_cut and (self._is_damaged or self._shown.is_corrupt):
+        if self._is_damaged or self._shown.is_corrupt:
             raise Unreadable(f"the video is damaged near {float(number / self.rate):.1f} s")
-        return self._reformatter.reformat(self._shown, *self.size, "rgb24", threads=1).planes[0]
+        if (matrix := self._shown.colorspace) not in MATRICES:
+            raise Unreadable(f"the video's colour matrix, number {matrix} in H.273, is not supported")
+        return as_srgb(self._shown, self.size, self._profile, self._reformatter).planes[0]
 
     def _open(self) -> InputContainer:
         # The reader is named, so it is none for playlists; and a reference has no protocol to go by.
@@ -122,7 +133,7 @@ class FrameReader:
             yield from self._stream.decode(None)
 
     def _find_end(self) -> int:
-        """From the packets after the last key frame; from all, if the index points past the file's end."""
+        """From the packets after the last key frame; from all, if the index leads to none."""
 
         def end_of(packets: Iterator[Any]) -> int | None:
             shown = (packet for packet in packets if not packet.is_discard)  # by an edit list
