@@ -13,6 +13,7 @@ from intarsia.errors import ConfigError
 from intarsia_cli.stored_artifacts import StoredArtifact, stored_artifacts
 from intarsia_runtime.checkpoints.checkpoint import Checkpoint, fingerprinted_folders, is_adapter, read_json
 from intarsia_runtime.models import FAMILIES
+from intarsia_stack.models_in_use import models_in_use
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,13 @@ def users_of(artifact: StoredArtifact, models: list[StoredModel]) -> list[str]:
 
 def adapters_of(base: StoredModel, models: list[StoredModel]) -> list[str]:
     return [model.name for model in models if base.name in _bases(model)]
+
+
+def needed_by_running_commands(cache_dir: Path, models: list[StoredModel]) -> set[str]:
+    """Their models' names, and those of their adapters' bases."""
+    by_name = {model.name: model for model in models}
+    names = {_name_of(Path(name)) for name in models_in_use(cache_dir)}
+    return names | {base for name in names for base in _bases(by_name.get(name, StoredModel(name)))}
 
 
 def _bases(model: StoredModel) -> Iterator[str]:

@@ -13,7 +13,7 @@ from intarsia.transport.fleet import facts_as_json
 from intarsia_runtime.models import load_with_decoder
 from intarsia_runtime.tokenizers import load_tokenizer
 from intarsia_worker.facts import model_facts
-from intarsia_worker.runners.estimates import expected_max_model_len
+from intarsia_worker.runners.estimates import expected_max_model_len, expected_pool_bytes
 from intarsia_worker.text.renderer import PromptRenderer
 
 
@@ -23,7 +23,10 @@ def _facts(settings: Settings, takes_free_memory: bool) -> dict[str, Any]:
     PromptRenderer(family, load_tokenizer(family))
     facts = model_facts(family)
     facts.max_model_len = expected_max_model_len(family, settings, takes_free_memory)
-    return facts_as_json(facts)
+    has_host_pool = not takes_free_memory and settings.backend != "vllm"
+    return facts_as_json(facts) | {
+        "pool_bytes": expected_pool_bytes(family, settings) if has_host_pool else 0
+    }
 
 
 def _main(report: Path, takes_free_memory: bool, models: Sequence[str]) -> None:

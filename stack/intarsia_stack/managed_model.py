@@ -16,6 +16,7 @@ from intarsia.telemetry.metrics import Metrics
 from intarsia.transport.connections import REDIS_ERRORS
 from intarsia.transport.fleet import MEMBERS_KEY, Announcer, members
 from intarsia.v1.fleet_pb2 import ModelFacts
+from intarsia_stack.load_clock import LoadClock
 from intarsia_stack.processes import Nursery
 from intarsia_stack.progress import reporting_builds
 from intarsia_stack.service import Service, drain_services, plan_services, start_order
@@ -40,6 +41,8 @@ class ManagedModel:
         facts.starts_encoder, facts.state = settings.encoders > 0, "unloaded"
         self.announcer = Announcer(redis, "supervisor", self.name, {}, Metrics(), f"/{number}", facts)
         self.services: list[Service] = []
+        self.all_workers = settings.workers  # among which the memory is divided, other models' included
+        self.pool_bytes = 0  # of each of its own
         self.is_wanted = False
         self.used_at = -math.inf
         self._nursery, self._redis = nursery, redis
@@ -65,6 +68,7 @@ class ManagedModel:
         log.info("loading %s", self.name)
         for role, settings in plan_services(self.settings, with_gateway=False):
             number = 1 + sum(service.role == role for service in self.services)
+            settings = settings.model_copy(update={"workers": self.all_workers})
             self.services.append(Service(self._nursery, role, number, settings))
         await self.set_state("loading")
         with reporting_builds(self.settings.cache_dir):
@@ -111,6 +115,7 @@ class ManagedModel:
 
     async def _bring_up(self, services: list[Service], tries: int) -> None:
         deaths: Counter[Service] = Counter()
+        clock = LoadClock(self.settings.load_timeout_seconds)
         while True:
             try:
                 joined = {member.id: member for member in await members(self._redis)}
@@ -119,6 +124,9 @@ class ManagedModel:
                 continue
             if all(service.running and service.member_id in joined for service in services):
                 break
+            clock.check(
+                service for service in services if service.running and service.member_id not in joined
+            )
             for service in services:
                 if service.running:
                     continue

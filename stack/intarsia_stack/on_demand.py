@@ -24,6 +24,8 @@ LOOK_SECONDS = 0.25
 DEFAULT_UNLOAD_SECONDS = 300
 # How long a model waits for the memory of one that is busy. Then that one hands its jobs back.
 TURN_SECONDS = 60.0
+# The default KV pools are sized for this many models at once. More are loaded only if their pools fit too.
+MODELS_TOGETHER = 3
 PROCESS_BYTES = 100 << 20
 _BYTES_PER_WEIGHT = {"fp32": 4, "fp16": 2, "bf16": 2, "int4": 0.5}
 
@@ -33,7 +35,9 @@ async def manage_models(
 ) -> "ModelKeeper":
     """Checks the models, and offers them to the fleet."""
     models: list[ManagedModel] = []
-    for name, facts in zip(names, await inspect_models(nursery, settings, names), strict=True):
+    all_workers = settings.workers * min(len(names), MODELS_TOGETHER)
+    found = await inspect_models(nursery, settings.model_copy(update={"workers": all_workers}), names)
+    for name, (facts, pool_bytes) in zip(names, found, strict=True):
         own: dict[str, Any] = {"model": name}
         if facts.text_only:
             own["encoders"] = 0
@@ -42,6 +46,7 @@ async def manage_models(
         if settings.max_model_len and len(names) > 1:  # one flag serves them all
             own["max_model_len"] = min(settings.max_model_len, facts.max_positions)
         models.append(ManagedModel(nursery, redis, settings.model_copy(update=own), facts, len(models) + 1))
+        models[-1].all_workers, models[-1].pool_bytes = all_workers, pool_bytes
         await until.enter_async_context(models[-1].announcer)
     return ModelKeeper(models, settings)
 
@@ -145,9 +150,13 @@ class ModelKeeper:
                 f"it does not fit in memory: it needs at least {size_text(needed)}, and "
                 f"{size_text(self._memory)} is available; free memory, or lower --precision or --kv-cache-mb"
             )
-        if self._one_at_a_time:
+        if self._one_at_a_time or not self._resident:
             return not self._resident
-        return needed + sum(self._needs[other] for other in self._resident) <= self._memory
+        return sum(map(self._memory_when_busy, (model, *self._resident))) <= self._memory
+
+    def _memory_when_busy(self, model: ManagedModel) -> int:
+        default_pools = 0 if model.settings.kv_cache_mb else model.settings.workers * model.pool_bytes
+        return self._needs[model] + default_pools
 
     def _ask_one_to_leave(self, newcomer: ManagedModel, even_if_busy: bool) -> None:
         """The one that was used longest ago."""

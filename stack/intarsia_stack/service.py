@@ -8,9 +8,11 @@ import time
 import uuid
 from collections.abc import Sequence
 
+from intarsia.errors import ConfigError, Unavailable
 from intarsia.settings import Settings
 from intarsia.transport.exposure import is_exposed
 from intarsia_stack.environment import FAILURE_FILE_VARIABLE, child_environment
+from intarsia_stack.load_clock import LoadClock
 from intarsia_stack.processes import Child, Nursery, role_command
 
 log = logging.getLogger(__name__)
@@ -27,7 +29,7 @@ STOP_ORDER = ("gateway", "worker", "vision")
 
 class Service(Child):
     def __init__(self, nursery: Nursery, role: str, number: int, settings: Settings) -> None:
-        self.role = role
+        self.role, self.settings = role, settings
         model = uuid.uuid5(uuid.NAMESPACE_URL, settings.model)
         self._failure_file = nursery.folder / f"{model}-{role}-{number}.failure"
         environment = {**child_environment(settings), FAILURE_FILE_VARIABLE: str(self._failure_file)}
@@ -63,8 +65,8 @@ def start_order(settings: Settings) -> list[tuple[str, ...]]:
 
 async def keep_alive(child: Child, model: str = "") -> None:
     name, delay = f"{child.name} of {model}" if model else child.name, 0.0
+    started = time.monotonic()
     while True:
-        started = time.monotonic()
         while child.running:
             await asyncio.sleep(WATCH_SECONDS)
         if time.monotonic() - started > HEALTHY_SECONDS:
@@ -72,10 +74,31 @@ async def keep_alive(child: Child, model: str = "") -> None:
         log.warning("restarting %s in %g s: %s", name, delay, child.cause_of_death())
         await asyncio.sleep(delay)
         delay = min(max(2 * delay, FIRST_RESTART_DELAY), MAX_RESTART_DELAY)
+        started = time.monotonic()
         try:
             child.start()
         except OSError as error:  # out of memory or of processes, which may pass
             log.error("cannot start %s: %s", name, error)
+        if isinstance(child, Service):
+            await _end_if_it_never_loads(child)
+
+
+async def _end_if_it_never_loads(service: Service) -> None:
+    from intarsia.transport.connections import queue_redis
+    from intarsia.transport.fleet import members
+
+    clock = LoadClock(service.settings.load_timeout_seconds)
+    async with queue_redis(service.settings) as redis:
+        while service.running:
+            try:
+                if any(member.id == service.member_id for member in await members(redis)):
+                    return
+                clock.check([service])
+            except ConfigError as error:
+                log.error("%s", error.message)
+            except Unavailable:
+                pass  # it cannot join while Redis is away
+            await asyncio.sleep(WATCH_SECONDS)
 
 
 async def drain_services(services: Sequence[Service], drain_seconds: float) -> None:

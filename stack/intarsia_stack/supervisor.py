@@ -1,7 +1,6 @@
 """Runs a stack on this machine, and restarts any part of it that dies."""
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from typing import TYPE_CHECKING
@@ -12,6 +11,8 @@ from intarsia.transport.exposure import refuse_if_exposed
 from intarsia.transport.local_queue import files_link
 from intarsia_stack.append_only_file import LOGS_FOLDER
 from intarsia_stack.data_dir import publish_queue, try_lock
+from intarsia_stack.load_clock import LoadClock
+from intarsia_stack.models_in_use import using_models
 from intarsia_stack.processes import Nursery, free_port
 from intarsia_stack.progress import reporting_builds
 from intarsia_stack.redis_binary import ensure_redis
@@ -30,8 +31,6 @@ if TYPE_CHECKING:
     from intarsia.transport.fleet import Member
     from intarsia_stack.managed_model import ManagedModel
     from intarsia_stack.scrubbing import Scrubber
-
-log = logging.getLogger(__name__)
 
 REDIS_EXIT_SECONDS = 60.0  # to write its files
 # One-off commands load and save their cache on every run, so it is kept small.
@@ -57,18 +56,24 @@ class LocalStack:
         self._keepers: list[asyncio.Task[None]] = []
 
     async def start(self, on_demand: Sequence[str]) -> None:
+        if self.settings.workers > 1 and workers_take_free_memory(self.settings):
+            raise ConfigError(
+                "on an accelerator one worker takes all free memory; set --kv-cache-mb to share it"
+            )
+        if self.settings.workers or self.settings.encoders:
+            self._cleanup.enter_context(
+                using_models(self.settings.cache_dir, on_demand or [self.settings.model])
+            )
         if not self.settings.redis_url:
             await self._start_redises()
-        if workers_take_free_memory(self.settings) and self.settings.workers > 1:
-            log.warning("on an accelerator each worker takes all free memory; set --kv-cache-mb to share it")
         with reporting_builds(self.settings.cache_dir):
             for number, roles in enumerate(start_order(self.settings)):
                 await self._start_services([role for role in roles if role == "gateway" or not on_demand])
                 await self._wait_for_services(clear_fleet=number == 0 and bool(self._redises))
-        if self.queue_url:
-            self._tend_queue()
         if on_demand:
             await self._offer(on_demand)
+        if self.queue_url:
+            self._tend_queue(list(on_demand) or [self.settings.model])
         self._keepers += [asyncio.create_task(keep_alive(child)) for child in self._redises + self._services]
 
     async def supervise(self) -> None:
@@ -93,11 +98,19 @@ class LocalStack:
         finally:
             await terminate(self._redises, REDIS_EXIT_SECONDS)
 
-    def _tend_queue(self) -> None:
+    def _tend_queue(self, models: list[str]) -> None:
+        from intarsia_stack.dropped_models import refuse_jobs_of_dropped_models
         from intarsia_stack.scrubbing import Scrubber
 
-        self._scrubber = Scrubber(self._redises[0].url)
-        self._keepers.append(asyncio.create_task(self._scrubber.run()))
+        self._scrubber = scrubber = Scrubber(self._redises[0].url)
+
+        async def tend() -> None:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(scrubber.run())
+                if self.settings.workers:  # with none, the user starts them, for any model
+                    tasks.create_task(refuse_jobs_of_dropped_models(self.settings, models))
+
+        self._keepers.append(asyncio.create_task(tend()))
 
     def _all_services(self) -> list[Service]:
         return [*self._services, *(service for model in self._managed for service in model.services)]
@@ -176,6 +189,7 @@ class LocalStack:
         from intarsia.transport.connections import check, queue_redis
 
         own_ids = {service.member_id for service in self._services}
+        clock = LoadClock(self.settings.load_timeout_seconds)
         async with queue_redis(self.settings) as redis:
             await check(redis)
             if clear_fleet:
@@ -189,6 +203,8 @@ class LocalStack:
                     self.members = [member for member in members if member.id in own_ids]
                 if len(self.members) == len(self._services):
                     return
+                joined = {member.id for member in self.members}
+                clock.check(service for service in self._services if service.member_id not in joined)
                 await asyncio.sleep(0.03)
 
 

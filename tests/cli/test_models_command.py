@@ -12,8 +12,10 @@ from safetensors.numpy import save_file
 from intarsia.settings.model import ModelSettings
 from intarsia_runtime.artifacts import MANIFEST
 from intarsia_runtime.models import load_family
+from intarsia_stack.models_in_use import using_models
 from testbed.tiny_models import tiny_checkpoint
 from tests.cli.commands import run, the_one_line
+from tests.cli.test_several_models import serving
 
 COMMIT = "a" * 40
 
@@ -131,3 +133,22 @@ def test_removing_a_base_names_its_adapters(tmp_path, intarsia):
         download(tmp_path, f"a/{name}", folder)
     said = intarsia("models", "remove", "a/base", "a/gone", "--dry-run").stdout
     assert "a/base is the base of a/tuned, which" in said
+
+
+@pytest.mark.slow
+def test_a_servers_models_cannot_be_removed_even_while_they_are_unloaded(tmp_path, intarsia, monkeypatch):
+    repos = [download(tmp_path, name, tiny_checkpoint("llama")) for name in ("a/one", "a/two", "a/spare")]
+    for name, value in {**intarsia.keywords, "HF_HUB_OFFLINE": "1"}.items():
+        monkeypatch.setenv(name, value)
+    with serving(tmp_path, "a/one", repos[1] / "snapshots" / COMMIT):
+        refusal = the_one_line(intarsia("models", "remove", "a/one", "a/two", "a/spare", "--yes"))
+        assert "uses a/one, a/two; stop it first" in refusal and all(repo.exists() for repo in repos)
+    assert intarsia("models", "remove", "a/one", "--yes").returncode == 0
+
+
+def test_the_base_of_an_adapter_in_use_cannot_be_removed(tmp_path, intarsia):
+    download(tmp_path, "a/base", tiny_checkpoint("llama"))
+    (adapter := tmp_path / "tuned").mkdir()
+    (adapter / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": "a/base"}))
+    with using_models(tmp_path, [str(adapter)]):
+        assert "uses a/base" in the_one_line(intarsia("models", "remove", "a/base", "--yes"))

@@ -2,12 +2,13 @@
 
 import asyncio
 import sys
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, closing
+from types import SimpleNamespace
 
 import pytest
 
 from intarsia import AsyncClient
-from intarsia.errors import Unavailable
+from intarsia.errors import ConfigError, Unavailable
 from intarsia.queue.demand import read_demand
 from intarsia.settings import load_settings
 from intarsia.telemetry.metrics import Metrics
@@ -15,9 +16,13 @@ from intarsia.transport.connections import queue_redis
 from intarsia.transport.fleet import Announcer, members
 from intarsia.transport.offers import Offers
 from intarsia.v1.fleet_pb2 import ModelFacts
-from intarsia_stack import managed_model, on_demand
+from intarsia_runtime.models import load_family
+from intarsia_stack import load_clock, managed_model, on_demand, service
 from intarsia_stack.managed_model import ManagedModel
 from intarsia_stack.processes import Child, Nursery
+from intarsia_stack.supervisor import local_stack
+from intarsia_worker.runners import sizing
+from testbed.tiny_models import tiny_checkpoint
 
 
 @pytest.fixture
@@ -112,3 +117,92 @@ async def test_a_loaded_models_process_is_restarted_ever_more_slowly_and_its_job
     finally:
         worker.kill()
         nursery.close()
+
+
+def busy_models(redis, pool_bytes):
+    models = [
+        ManagedModel(None, redis, load_settings(model=name, device="cpu"), ModelFacts(), 1) for name in "abc"
+    ]
+    for model in models:
+        model.pool_bytes = pool_bytes
+    return models
+
+
+async def test_models_are_loaded_together_only_if_their_pools_fit(redis, monkeypatch):
+    monkeypatch.setattr(on_demand, "available_memory", lambda: 5 << 30)
+    first, second, third = models = busy_models(redis, 2 << 30)
+    keeper = on_demand.ModelKeeper(models, first.settings)
+    for model in (first, second):
+        assert keeper._fits(model)
+        keeper._resident.add(model)
+    assert not keeper._fits(third)
+
+
+async def test_the_workers_of_several_models_divide_the_memory(redis, tmp_path, monkeypatch):
+    async def bring_up(*_):
+        pass
+
+    monkeypatch.setattr(ManagedModel, "_bring_up", bring_up)
+    monkeypatch.setattr(sizing, "available_memory", lambda: 16 << 30)
+    names, pools = [str(tiny_checkpoint(name)) for name in ("llama", "qwen2")], []
+    spec = load_family(load_settings(model=names[0])).decoder
+    with closing(Nursery()) as nursery:
+        async with AsyncExitStack() as offers:
+            keeper = await on_demand.manage_models(nursery, redis, load_settings(device="cpu"), names, offers)
+            for model in keeper.models:
+                await model.load()
+                [worker] = model.services
+                pools.append(sizing.cpu_pool_bytes(worker.settings, spec, 1 << 30, 32, 0))
+                assert model.pool_bytes >= 1 << 30
+    assert pools == [4 << 30, 4 << 30]
+
+
+@pytest.fixture
+def hanging(monkeypatch):
+    monkeypatch.setattr(service, "role_command", lambda _: ["sleep", "600"])
+    monkeypatch.setattr(load_clock, "_LOOK_SECONDS", 0.01)
+    with closing(Nursery()) as nursery:
+        yield nursery
+
+
+def impatient(**more):
+    return load_settings(model="big", device="cpu", encoders=0, load_timeout_seconds=0.2, **more)
+
+
+async def test_a_load_that_hangs_fails_its_jobs(redis, client, hanging):
+    model = ManagedModel(hanging, redis, impatient(), ModelFacts(), 1)
+    async with model.announcer, keeping(keeper_of(model)):
+        with pytest.raises(Unavailable, match="cannot load big: worker 1 made no progress"):
+            await client.wait(await client.submit("Why?"), timeout=60)
+
+
+async def test_a_start_that_hangs_ends_and_a_restart_that_hangs_is_made_again(redis_url, hanging, caplog):
+    with pytest.raises(ConfigError, match="--load-timeout-seconds"):
+        async with asyncio.timeout(60), local_stack(impatient(redis_url=redis_url)):
+            pass
+    worker = service.Service(hanging, "worker", 1, impatient(redis_url=redis_url))
+    worker.start()
+    worker.kill()
+    async with keeping(SimpleNamespace(run=lambda: service.keep_alive(worker))):
+        await until(lambda: "made no progress" in caplog.text and caplog.text.count("restarting") > 1)
+
+
+def test_the_limit_on_loading_waits_while_something_is_written(hanging, monkeypatch):
+    now = SimpleNamespace(seconds=0, written=0)
+    monkeypatch.setattr(load_clock, "time", SimpleNamespace(monotonic=lambda: now.seconds))
+    monkeypatch.setattr(load_clock, "_bytes_written", lambda _: now.written)
+    clock, child = load_clock.LoadClock(10), Child(hanging, "worker 1", ["sleep", "600"])
+    child.start()
+    for step in range(1, 9):
+        now.seconds, now.written = 20 * step, step << 20
+        clock.check([child])
+    now.seconds += 11
+    with pytest.raises(ConfigError):
+        clock.check([child])
+    assert not child.running
+
+
+async def test_two_workers_may_not_each_take_all_of_an_accelerator():
+    with pytest.raises(ConfigError, match="set --kv-cache-mb to share it"):
+        async with local_stack(load_settings(device="cuda", workers=2)):
+            pass

@@ -158,3 +158,18 @@ async def test_an_idle_queue_is_not_rewritten(serving):
         for _ in range(3):
             await scrubber.scrub()
         assert (await stack.redis.info())["aof_rewrites"] == 1
+
+
+async def test_a_job_says_that_its_model_was_dropped_and_then_fails(serving, caplog):
+    async with serving() as stack, AsyncClient(stack.url, model="dropped") as client:
+        job_id = await client.submit("Why?")
+    async with serving() as stack:
+        job = (await stack.http.get(f"/v1/jobs/{job_id}")).json()
+        assert (job["status"], job["waiting_because"]) == (
+            "queued",
+            "no worker is running for the model 'dropped'",
+        )
+        await until(lambda: "unfinished jobs wait for dropped" in caplog.text)
+    async with serving(stranded_seconds=0) as stack, AsyncClient(stack.url, model="dropped") as client:
+        with pytest.raises(Unavailable, match="started again without the model 'dropped'"):
+            await client.wait(job_id, timeout=60)

@@ -65,10 +65,16 @@ def pull(settings: Settings, names: tuple[str, ...]) -> None:
 @click.option("--dry-run", is_flag=True, help="Only say what would go.")
 def remove(settings: Settings, names: tuple[str, ...], yes: bool, dry_run: bool) -> None:
     """Delete a model's download and built files. A folder of your own is never touched."""
-    from intarsia_cli.stored_models import adapters_of, stored_models, users_of
+    from intarsia_cli.stored_models import adapters_of, needed_by_running_commands, stored_models, users_of
 
     found = stored_models(settings.cache_dir)
     chosen = {model.name: model for model in (_find(name, found) for name in names)}
+
+    def refuse_if_in_use() -> None:
+        if in_use := sorted(needed_by_running_commands(settings.cache_dir, found) & chosen.keys()):
+            raise ConfigError(f"a running server or command uses {', '.join(in_use)}; stop it first")
+
+    refuse_if_in_use()
     downloads = [model.download for model in chosen.values() if model.download]
     built = {artifact.path: artifact for model in chosen.values() for artifact in model.artifacts}
     others = {path: sorted(set(users_of(built[path], found)) - chosen.keys()) for path in built}
@@ -91,6 +97,7 @@ def remove(settings: Settings, names: tuple[str, ...], yes: bool, dry_run: bool)
         return
     if sys.stdin.isatty() and not yes and not click.confirm("Delete these?", err=True):
         raise ConfigError("nothing was deleted")
+    refuse_if_in_use()  # one may have started while the question waited
     freed = sum(size for path, size in sizes.items() if not path.is_symlink())
     for artifact in artifacts:
         if not artifact.remove(dry_run=False):

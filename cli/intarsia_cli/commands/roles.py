@@ -42,8 +42,12 @@ def _run_role(name: str, settings: Settings) -> None:
     import uvloop
 
     from intarsia.telemetry.tracing import exporting
+    from intarsia_stack.models_in_use import using_models
 
-    with exporting(settings, name):
+    with (
+        exporting(settings, name),
+        using_models(settings.cache_dir, [] if name == "gateway" else [settings.model]),
+    ):
         uvloop.run(_serve(name, settings))
 
 

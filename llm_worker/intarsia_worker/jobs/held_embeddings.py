@@ -14,7 +14,9 @@ MAX_WAITING_JOBS = 4
 
 
 def max_embedding_bytes(settings: Settings) -> int:
-    return int(settings.max_embeddings_mb * 2**20) if settings.max_embeddings_mb else available_memory() // 4
+    if settings.max_embeddings_mb:
+        return int(settings.max_embeddings_mb * 2**20)
+    return available_memory() // 4 // max(1, settings.workers)
 
 
 @dataclass

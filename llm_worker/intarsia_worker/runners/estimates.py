@@ -16,12 +16,26 @@ def expected_max_model_len(family: DecoderFamily, settings: Settings, pool_takes
     limit = family.decoder.max_positions
     if settings.max_model_len or pool_takes_device:
         return min(limit, settings.max_model_len or limit)
-    on_torch_cpu = (settings.backend, settings.precision) == ("torch", "auto")
-    is_wide = settings.precision == "fp32" or settings.kv_precision == "f32" or on_torch_cpu
-    block_bytes = kv_block_bytes(family.decoder, _BLOCK_SIZE, 4 if is_wide else 2) + _PADDING_BYTES
-    weights = sum(map(math.prod, weight_shapes(family.decoder).values()))
-    weight_bytes = weights * (4 if is_wide else 2 if settings.precision in ("fp16", "bf16") else 1)
-    default = cpu_pool_bytes(settings, family.decoder, block_bytes, _BLOCK_SIZE, weight_bytes)
-    pool_bytes = settings.kv_cache_mb * MIB if settings.kv_cache_mb else default
-    num_blocks, _ = divide_pool(settings, family.decoder, pool_bytes, block_bytes, _BLOCK_SIZE)
+    pool_bytes = expected_pool_bytes(family, settings)
+    num_blocks, _ = divide_pool(
+        settings, family.decoder, pool_bytes, _block_bytes(family, settings), _BLOCK_SIZE
+    )
     return min(limit, num_blocks * _BLOCK_SIZE)
+
+
+def expected_pool_bytes(family: DecoderFamily, settings: Settings) -> int:
+    """Of one worker on a CPU."""
+    if settings.kv_cache_mb:
+        return settings.kv_cache_mb * MIB
+    weights = sum(map(math.prod, weight_shapes(family.decoder).values()))
+    weight_bytes = weights * (4 if _is_wide(settings) else 2 if settings.precision in ("fp16", "bf16") else 1)
+    return cpu_pool_bytes(settings, family.decoder, _block_bytes(family, settings), _BLOCK_SIZE, weight_bytes)
+
+
+def _block_bytes(family: DecoderFamily, settings: Settings) -> int:
+    return kv_block_bytes(family.decoder, _BLOCK_SIZE, 4 if _is_wide(settings) else 2) + _PADDING_BYTES
+
+
+def _is_wide(settings: Settings) -> bool:
+    on_torch_cpu = (settings.backend, settings.precision) == ("torch", "auto")
+    return settings.precision == "fp32" or settings.kv_precision == "f32" or on_torch_cpu

@@ -14,7 +14,7 @@ class EngineSettings(BaseModel):
     max_embeddings_mb: float | None = Field(
         default=None,
         gt=0,
-        description="Embeddings that a worker holds for its jobs. Default: a quarter of the free memory.",
+        description="Embeddings that a worker holds. Default: its share of a quarter of the free memory.",
     )
     step_target_ms: float = Field(
         default=60, gt=0, description="While streams run, prefill chunks shrink to keep a step this short."
