@@ -12,6 +12,7 @@ from intarsia.queue.consumer import Lease
 from intarsia.store.embeddings import EmbeddingStore
 from intarsia.tensors import FloatArray, array_from_tensor
 from intarsia.v1.jobs_pb2 import GivenEmbedding
+from intarsia_runtime.models.base import DecoderFamily
 from intarsia_worker.engine.sequence import Slot
 from intarsia_worker.jobs.services import Services
 
@@ -53,6 +54,20 @@ async def load_given_embeddings(
         previous = Slot(item.position, len(values), hashlib.sha256(values.tobytes()).hexdigest())
         embeddings[previous] = values
     return embeddings
+
+
+def refuse_images_with_no_grid(
+    given: Sequence[GivenEmbedding], token_ids: Sequence[int], family: DecoderFamily
+) -> None:
+    """Where an image's rows have places in a grid, the positions of text would give a wrong answer."""
+    if not given or len(family.rotary(1, []).prompt_positions) == 1:
+        return
+    placeholders = {family.checkpoint.config.get(f"{kind}_token_id") for kind in ("image", "video")}
+    for item in given:
+        if item.HasField("key") or placeholders & set(token_ids[item.position : item.position + 1]):
+            raise _bad(
+                item.position, "is of an image, whose grid this model must know; send the image itself"
+            )
 
 
 async def _values(item: GivenEmbedding, store: EmbeddingStore) -> FloatArray | None:

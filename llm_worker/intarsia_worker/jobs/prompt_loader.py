@@ -15,7 +15,7 @@ from intarsia.v1.jobs_pb2 import Job, Timeline
 from intarsia.v1.vision_pb2 import ImageLayout, Layout, ResolveRequest
 from intarsia_worker.engine.prompt import Prompt
 from intarsia_worker.engine.sequence import Slot
-from intarsia_worker.jobs.given_embeddings import load_given_embeddings
+from intarsia_worker.jobs.given_embeddings import load_given_embeddings, refuse_images_with_no_grid
 from intarsia_worker.jobs.image_feed import ImageFeed, content_hashes, pin_content
 from intarsia_worker.jobs.services import Services
 from intarsia_worker.text.schema_prompt import with_schema
@@ -63,6 +63,7 @@ class PromptLoader:
             await self._load_images(request, on_prompt)
             return
         self._check_length(token_ids)  # first, since it also bounds the embeddings
+        refuse_images_with_no_grid(given, token_ids, services.family)
         is_live = job.priority != PRIORITY_BATCH
         embeddings = await load_given_embeddings(given, len(token_ids), self._lease, is_live, services)
         prompt = self._prompt(token_ids, list(embeddings), [])
