@@ -28,6 +28,7 @@ class Progress:
     tokens: Tokens
     error: IntarsiaError | None = None  # Unavailable hands the job back to the queue, and any other ends it
     cached_tokens: int = 0  # of the request's prompt, served by the prefix cache
+    lost_server: bool = False  # it died or hung while it had the request, which may be the cause
 
 
 @dataclass(frozen=True, eq=False)

@@ -216,6 +216,7 @@ class JobRun:
             self._append(Event(tokens=progress.tokens))
         self._num_unfinished -= bool(progress.tokens.finish_reason)
         if progress.error or not self._num_unfinished:
+            self.lease.lost_server = progress.lost_server
             self._ended.set_result(progress.error)
 
     def _append(self, event: Event) -> None:

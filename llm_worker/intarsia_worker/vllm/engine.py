@@ -56,6 +56,7 @@ class VllmEngine:
         self._model, self._family, self._tokenizer = model, family, tokenizer
         self._settings, self._metrics = settings, metrics
         self._tasks: dict[Request, asyncio.Task[None]] = {}
+        self._at_server: set[Request] = set()  # the others still wait for their images
         self._unsent: dict[ChoiceRun, None] = {}
         self._is_checked = True  # since the server last failed
 
@@ -71,6 +72,7 @@ class VllmEngine:
         self._tasks[request] = asyncio.create_task(self._serve(request, choices))
 
     def abort(self, request: Request) -> None:
+        self._at_server.discard(request)
         if task := self._tasks.pop(request, None):
             task.cancel()
 
@@ -105,6 +107,7 @@ class VllmEngine:
         while not all(slot.is_ready for slot in request.prompt.slots):
             await filled.wait()
             filled.clear()
+        self._at_server.add(request)
         try:
             async with asyncio.TaskGroup() as tasks:
                 for choice in choices:
@@ -144,8 +147,9 @@ class VllmEngine:
     def _fail(self, request: Request, error: IntarsiaError) -> None:
         self._send_all()
         if request in self._tasks:
+            lost_server = isinstance(error, Unavailable) and request in self._at_server
             self.abort(request)
-            request.on_progress(Progress(Tokens(), error))
+            request.on_progress(Progress(Tokens(), error, lost_server=lost_server))
 
     def _distrust(self, error: Unavailable) -> None:
         if self._is_checked:

@@ -28,6 +28,7 @@ class Lease:
     num_stored: int = field(init=False)
     has_progressed: bool = False  # under this lease, by enough to clear its strikes
     lost_encoder: bool = False  # one died while it had the job's images
+    lost_server: bool = False  # vLLM died or hung while it had the job
     ends: bool = False  # the last event is the final one
     lost: bool = False  # cancelled, overdue, or another worker's now
 
@@ -102,9 +103,8 @@ class JobConsumer:
                 lease.num_stored = length
 
     async def release(self, lease: Lease, delay_seconds: float = 0) -> None:
-        await self._release(
-            [self._shard], [lease.job_id, lease.token, delay_seconds, int(lease.lost_encoder)]
-        )
+        dead = "vLLM" if lease.lost_server else "an encoder" if lease.lost_encoder else ""
+        await self._release([self._shard], [lease.job_id, lease.token, delay_seconds, dead])
         lease.lost = True
 
     async def acquit(self, lease: Lease) -> None:

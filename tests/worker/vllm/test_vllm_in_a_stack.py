@@ -38,7 +38,7 @@ def transformers_answer(model, max_tokens):
     return oracle.generate(model, [{"role": "user", "content": PARTS}], max_tokens)[0]
 
 
-async def test_a_job_outlives_more_deaths_of_vllm_than_it_has_strikes(spliced_model):
+async def test_a_job_outlives_deaths_of_vllm_unless_it_never_gets_further(spliced_model):
     server, loop = StandIn(spliced_model.family, spliced_model.name), asyncio.get_running_loop()
     await server.start()
 
@@ -48,18 +48,26 @@ async def test_a_job_outlives_more_deaths_of_vllm_than_it_has_strikes(spliced_mo
     def scenario():
         with rig_on(spliced_model.name, server.url, encoders=0, max_tries=2) as rig:
             request = {"prompt": "Hello", "json_schema": LONG_LIST, "max_tokens": 30, "temperature": 0}
+
+            def kill_under(job, times):
+                for _ in range(times):
+                    wait_until(lambda: rig.field(job, "state") == "running" and server.num_open, PATIENCE)
+                    call(server.kill())
+                    wait_until(lambda: rig.field(job, "state") != "running", PATIENCE)
+                    server.tokens_left = 5  # three go to the check
+                    call(server.start())
+                    wait_until(lambda: server.tokens_left <= 2, PATIENCE)
+
             expected, server.tokens_left = rig.undisturbed(request), 0
-            job = rig.submit(request)
-            for _ in range(4):
-                wait_until(lambda: rig.field(job, "state") == "running" and server.num_open, PATIENCE)
-                call(server.kill())
-                wait_until(lambda: rig.field(job, "state") == "queued", PATIENCE)
-                server.tokens_left = 5  # three go to the check
-                call(server.start())
-                wait_until(lambda: not server.tokens_left, PATIENCE)
-            assert rig.field(job, "tries") in ("", "0")
+            kill_under(job := rig.submit(request), 3)
             server.tokens_left = 10**6
             assert rig.answers(job) == expected
+
+            server.tokens_left = 0
+            kill_under(job := rig.submit(request), 4)
+            error = wait_until(lambda: rig.logged(job).error, PATIENCE)
+            assert error.code == "job_crashed" and "the last was vLLM" in error.message
+            server.tokens_left = 10**6
 
             call(server.kill())
             server.name = "other"
