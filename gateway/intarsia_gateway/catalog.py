@@ -15,8 +15,8 @@ from intarsia.transport.connections import reaching
 from intarsia.transport.fleet import KNOWN_MODELS_KEY, members
 from intarsia.transport.offers import Offer, Offers
 from intarsia.v1.jobs_pb2 import Job
+from intarsia.wire.model_names import is_another_checkpoint
 from intarsia.wire.statuses import HttpError
-from intarsia_gateway.model_names import is_another_checkpoint
 
 KNOWN_SECONDS = 86400
 WATCH_SECONDS = 2

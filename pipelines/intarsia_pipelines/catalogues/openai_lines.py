@@ -1,6 +1,5 @@
 """OpenAI batch files, read by the gateway's own code. They name URLs only, never local files."""
 
-import logging
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,6 +13,7 @@ from intarsia.jobs.request_validation import ignored_fields
 from intarsia.jobs.results import Result
 from intarsia.settings import Settings
 from intarsia.v1.common_pb2 import PRIORITY_BATCH
+from intarsia.wire.model_names import is_another_checkpoint
 from intarsia.wire.openai.batch_lines import RawLine, completed_line, failed_line
 from intarsia.wire.openai.chat_request import ChatRequest
 from intarsia.wire.openai.completions import completion_json
@@ -22,11 +22,8 @@ from intarsia_pipelines.catalogues.questions import Prepared, error_of
 from intarsia_pipelines.runs.journal import Answer, Entry
 from intarsia_pipelines.runs.rows import Row
 
-log = logging.getLogger(__name__)
-
 
 def request_rows(lines: Iterable[tuple[int, str]], settings: Settings) -> Iterator[Row]:
-    other_model = None
     with closing(sqlite3.connect("")) as seen:
         seen.execute("CREATE TABLE ids (id TEXT PRIMARY KEY, line INTEGER)")
         for number, text in lines:
@@ -35,10 +32,11 @@ def request_rows(lines: Iterable[tuple[int, str]], settings: Settings) -> Iterat
             except InvalidRequest as error:
                 yield Row({"custom_id": f"line-{number}"}, error=f"line {number}: {error.message}")
                 continue
-            if not other_model and line.body.get("model") not in (None, "", settings.model):
-                other_model = str(line.body["model"])[:80]
-                log.warning(
-                    "line %d names %r, but %s answers every line", number, other_model, settings.model
+            named = str(line.body.get("model") or settings.model)
+            if named != settings.model and is_another_checkpoint(named, settings.model):
+                raise InvalidRequest(
+                    f"line {number} names the model {named[:80]!r}, but this run's is {settings.model}. "
+                    "Choose that one with --model, or take the name out of the file"
                 )
             seen.execute("INSERT OR IGNORE INTO ids VALUES (?, ?)", (line.custom_id, number))
             [(first,)] = seen.execute("SELECT line FROM ids WHERE id = ?", (line.custom_id,))

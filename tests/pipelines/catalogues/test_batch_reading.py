@@ -13,7 +13,7 @@ from intarsia_pipelines.catalogues.text_files import detect_encoding
 from intarsia_pipelines.runs.folders import matching_rows
 from testbed.videos import numbered_video
 from tests.media.samples import BLUE, RED, colour_tiff
-from tests.pipelines.catalogues.batch_inputs import draw, draw_pdf, read
+from tests.pipelines.catalogues.batch_inputs import SETTINGS, draw, draw_pdf, read
 
 CLEAN = 'id,image,prompt\n1,café.png,"Größe, in €?"\n2,b.png,"Say ""hi""\nthen stop"\n'
 SEMICOLONS = 'id;image;prompt\n1;café.png;Größe, in €?\n2;b.png;"Say ""hi""\nthen stop"\n'
@@ -245,3 +245,16 @@ def test_videos_are_rows_with_no_pages_and_are_no_documents(tmp_path):
     assert [row.image for row in read(tmp_path / "b.MOV")[1]] == [str(tmp_path / "b.MOV")]
     assert [row.image for row in read(saved(tmp_path, "list.txt", "b.MOV\n"))[1]] == ["b.MOV"]
     assert [row.image for row in matching_rows([str(tmp_path)])] == [str(tmp_path / "a.png")]
+
+
+def test_an_openai_file_for_another_checkpoint_is_refused(tmp_path):
+    def rows(*models):
+        bodies = ({"model": model, "messages": [{"role": "user", "content": "Hi"}]} for model in models)
+        request = {"method": "POST", "url": "/v1/chat/completions"}
+        lines = (json.dumps(request | {"custom_id": str(n), "body": body}) for n, body in enumerate(bodies))
+        (tmp_path / "in.jsonl").write_text("\n".join(lines))
+        return read(tmp_path / "in.jsonl")[1]
+
+    assert [row.error for row in rows("gpt-4o", SETTINGS.model, "")] == [""] * 3
+    with pytest.raises(InvalidRequest, match=r"line 2 names the model 'qwen3-vl:2b'.*--model"):
+        rows("gpt-4o", "qwen3-vl:2b")
