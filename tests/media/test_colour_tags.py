@@ -9,6 +9,7 @@ import pytest
 from PIL import ExifTags, Image
 
 from intarsia_media.video_process.frames import Unreadable
+from testbed.videos import number_on, numbered_video
 from tests.media.samples import pixels_of, png_chunk, raw_png, save
 from tests.media.test_image_decoding import SRGB, SWAPPED
 from tests.media.test_video_files import opened, read, shown
@@ -170,3 +171,30 @@ async def test_a_transparent_video_has_a_background():
         output.mux([*stream.encode(av.VideoFrame.from_ndarray(pixels, "rgba")), *stream.encode()])
     _, [frame] = await read(file.getvalue(), [0])
     assert [frame.getpixel((x, 8)) for x in (4, 28)] == [(0, 0, 0), (255, 255, 255)]
+
+
+@pytest.mark.parametrize("codec", ["libvpx", "libvpx-vp9"])
+def test_a_transparent_webm_has_a_background(codec):
+    with av.open(file := io.BytesIO(), "w", "webm") as output:
+        options = {"auto-alt-ref": "0", "g": "4", "deadline": "realtime"}
+        stream = output.add_stream(codec, 30, options, width=64, height=32, pix_fmt="yuva420p")
+        for number in range(12):  # a black bar that grows
+            pixels = np.zeros((32, 64, 4), np.uint8)
+            pixels[:, : 4 * number + 4, 3] = 255
+            output.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgba")))
+        output.mux(stream.encode())
+    reader = opened(file.getvalue())
+    assert [(np.asarray(shown(reader, n))[8, :, 1] < 128).sum() for n in (0, 1, 9, 11)] == [4, 8, 40, 48]
+
+
+def test_dolby_vision_needs_a_standard_picture():
+    def dolby(curve):
+        data = numbered_video(
+            2, codec="libx265", prepare=lambda s: setattr(s.codec_context, "color_trc", curve)
+        )
+        assert b"hev1" in data
+        return opened(data.replace(b"hev1", b"dvhe"))
+
+    assert number_on(shown(dolby(18), 1)) == 1
+    with pytest.raises(Unreadable, match="Dolby Vision with no standard colours"):
+        dolby(2)

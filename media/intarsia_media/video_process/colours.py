@@ -5,6 +5,7 @@ from av.video.reformatter import VideoReformatter
 
 _UNSTATED, _RESERVED, _YCGCO, _BT2020 = 2, 3, 8, 9
 _FULL_RANGE = 2
+_DOLBY_TAGS = ("dvh1", "dvhe", "dva1", "dvav", "dav1")
 # The matrices of H.273 that are converted; the others need more than a matrix.
 MATRICES = range(_BT2020 + 1)
 # Tags that mean sRGB, or nearly. They spare the process NumPy and Pillow.
@@ -36,6 +37,12 @@ def as_srgb(
     image.info["icc_profile"] = profile
     image = to_srgb(image, None if profile and not encoding.is_hdr else encoding)
     return VideoFrame.from_ndarray(np.asarray(image), "rgb24")
+
+
+def is_only_dolby_vision(frame: VideoFrame, codec_tag: str) -> bool:
+    """Without Dolby's own processing such a picture is green and purple. Other profiles state their curve."""
+    is_dolby = codec_tag in _DOLBY_TAGS or frame.side_data.get("DOVI_RPU_BUFFER") is not None
+    return is_dolby and frame.color_trc == _UNSTATED
 
 
 def _from_ycgco(frame: VideoFrame, size: tuple[int, int]) -> VideoFrame:

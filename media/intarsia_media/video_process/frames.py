@@ -14,7 +14,7 @@ from av.video.frame import VideoFrame
 from av.video.plane import VideoPlane
 from av.video.reformatter import VideoReformatter
 
-from intarsia_media.video_process.colours import MATRICES, as_srgb
+from intarsia_media.video_process.colours import MATRICES, as_srgb, is_only_dolby_vision
 from intarsia_media.video_process.wholeness import is_cut_short
 
 # FFmpeg's decoders, by what people call them. No other ever sees a file.
@@ -29,6 +29,7 @@ _CODECS = {
     "mjpeg": "Motion JPEG",
     "gif": "GIF",
 }
+_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 _THREADS = min(4, os.cpu_count() or 1)
 _USUAL_RATE, _HIGHEST_RATE = Fraction(30), 240  # a higher rate is only the clock of a variable one
 _MAX_SECONDS = 7 * 86400
@@ -57,6 +58,7 @@ class FrameReader:
                 "the video is cut short: its end is missing. Get the whole file, "
                 "or keep the part that is there with `ffmpeg -i CUT -c copy NEW`"
             )
+        self._codec = codec = _with_alpha(stream) or codec
         codec.options = {"max_pixels": str(2 * max_pixels)}  # it counts padding, and stops a later change
         codec.thread_type, codec.thread_count = "AUTO", _THREADS
         rates = (stream.average_rate, stream.guessed_rate)
@@ -66,6 +68,10 @@ class FrameReader:
         self._frames = self._decode()
         if (first := next(self._frames, None)) is None:
             raise Unreadable("the video is damaged or cut short: it has no frame that can be decoded")
+        if is_only_dolby_vision(first, stream.codec_context.codec_tag):
+            raise Unreadable(
+                "the video is Dolby Vision with no standard colours (profile 5); export it as HDR10 or SDR"
+            )
         self._is_damaged = False  # a recording may well begin with frames that lack their key frame
         self._shown, self._next = first, next(self._frames, None)
         self._start = _time_of(first)
@@ -126,11 +132,11 @@ class FrameReader:
     def _decode(self) -> Iterator[VideoFrame]:
         for packet in self._packets(self._container):
             try:
-                yield from self._stream.decode(packet)
+                yield from self._codec.decode(packet)
             except av.InvalidDataError:
                 self._is_damaged = True
         with suppress(av.InvalidDataError, av.EOFError):
-            yield from self._stream.decode(None)
+            yield from self._codec.decode(None)
 
     def _find_end(self) -> int:
         """From the packets after the last key frame; from all, if the index leads to none."""
@@ -169,6 +175,7 @@ class FrameReader:
     def _restart(self, aim: int, time: int) -> bool:
         """Decodes from the key frame before `aim`. False if the first picture comes after `time`."""
         self._seek(self._container, aim)
+        self._codec.flush_buffers()
         self._is_damaged, self._frames = False, self._decode()
         self._next = next(self._frames, None)
         return self._next is not None and _time_of(self._next) <= time
@@ -185,6 +192,17 @@ def _main_stream(container: InputContainer) -> Any:
     if not streams:
         raise Unreadable("the file holds no video, only sound or other data")
     return next((each for each in streams if each.disposition & each.disposition.default), streams[0])
+
+
+def _with_alpha(stream: Any) -> Any:
+    """The decoder for a transparent WebM, since FFmpeg's own show what is hidden. None for other files."""
+    stated, tags = stream.codec_context, {name.lower(): value for name, value in stream.metadata.items()}
+    if tags.get("alpha_mode") != "1" or stated.name not in _ALPHA_DECODERS:
+        return None
+    codec: Any = av.CodecContext.create(_ALPHA_DECODERS[stated.name], "r")
+    for tag in ("color_primaries", "color_trc", "colorspace", "color_range"):
+        setattr(codec, tag, getattr(stated, tag))
+    return codec
 
 
 def _time_of(frame: VideoFrame) -> int:
