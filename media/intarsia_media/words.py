@@ -5,10 +5,13 @@ text reads across, and straightened. A picture file's page is as large as its pi
 """
 
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, groupby
 from typing import Literal, NamedTuple
 
 # A word read by OCR is in doubt below this confidence.
 SURE = 0.9
+_PROSE_WORDS = 5  # in a run, at least
 
 Verdict = Literal[
     "sound",  # the words are the text layer's
@@ -121,9 +124,32 @@ class PageWords:
 
     @property
     def text(self) -> str:
-        """The words in the order they were written, with a line for each run."""
-        parts, line = [], None
-        for word in self.words:
-            parts += ["" if word.glued or line is None else " " if word.line == line else "\n", word.text]
-            line = word.line
-        return "".join(parts)
+        """A line for each run of words, in the order they were written.
+
+        Prose keeps its columns. A short run joins the nearest on its baseline, as a value does its label.
+        """
+        rows: list[list[list[Word]]] = []
+        by_baseline: dict[int, list[list[list[Word]]]] = {}
+        runs = [list(run) for _, run in groupby(self.words, lambda word: word.line)]
+        for before, run in zip([[], *runs], runs, strict=False):
+            first, level = run[0], round(run[0].baseline)
+            is_prose = len(run) >= _PROSE_WORDS or (
+                len(before) >= _PROSE_WORDS and 0 < first.baseline - before[0].baseline < 2 * first.size
+            )
+            is_plain = not any(word.rtl or word.angle for word in run)
+            near = (row for at in range(level - 3, level + 4) for row in by_baseline.get(at, ()))
+            if is_plain and not is_prose and (row := min(near, key=partial(_gap, first), default=None)):
+                row.append(run)
+            else:
+                rows.append([run])
+                by_baseline.setdefault(level, []).extend(rows[-1:] if is_plain else ())
+        return "\n".join(map(_row_text, rows))
+
+
+def _gap(word: Word, row: list[list[Word]]) -> float:
+    return max(word.box.left - row[-1][-1].box.right, row[0][0].box.left - word.box.right)
+
+
+def _row_text(row: list[list[Word]]) -> str:
+    words = row[0] if len(row) == 1 else sorted(chain(*row), key=lambda word: word.box.left)
+    return "".join(word.text if word.glued else f" {word.text}" for word in words).lstrip()

@@ -23,7 +23,7 @@ def confidence_of(signs: list[Sign]) -> float:
 
 
 def line_words(signs: list[Sign], strip: Pixels, quad: Quad, line: int) -> tuple[list[Word], float]:
-    """In the space of `quad`. Also the thickness of the line's strokes, in font sizes."""
+    """In the space of `quad`. Also the thickness of the line's strokes, in that space."""
     ink, (length, height) = _ink(strip), sides(quad)
     text = "".join(sign.text for sign in signs)
     top, base = _extent(ink)
@@ -53,7 +53,7 @@ def line_words(signs: list[Sign], strip: Pixels, quad: Quad, line: int) -> tuple
         )
     body = ink[top:base]
     edges = np.count_nonzero(np.diff(body, axis=0)) + np.count_nonzero(np.diff(body, axis=1))
-    return words, 2 * int(body.sum()) / max(int(edges), 1) / size
+    return words, 2 * int(body.sum()) / max(int(edges), 1) * height / LINE_HEIGHT
 
 
 def _ink(strip: Pixels) -> NDArray[np.bool_]:

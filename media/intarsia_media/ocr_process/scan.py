@@ -16,7 +16,7 @@ _LONG = 2.5  # a line this many times longer than high shows which way it runs
 _SAMPLES, _SAMPLE_LENGTH = 5, 6 * LINE_HEIGHT
 _LEAST_SKEW = 0.15  # degrees
 _NOISE = 0.6  # a short line read with less confidence is a speck, or part of a picture
-_BOLD = 1.3  # times the thickness of the page's usual strokes
+_BOLD = 1.25  # times the thickness of the page's usual strokes, for their size
 _SAME_SIZE = 1.13
 
 
@@ -115,13 +115,14 @@ def _in_rows(quads: list[Quad]) -> list[Quad]:
 
 def _in_common_styles(lines: list[tuple[list[Word], float]]) -> list[Word]:
     """Measured sizes scatter, so those near a common one are taken for it."""
-    strokes = [stroke for words, stroke in lines for _ in words]
     left, sizes = np.array([word.size for words, _ in lines for word in words]), {}
     while len(left):
         near = max((abs(np.log(left / size)) < math.log(_SAME_SIZE) for size in np.unique(left)), key=np.sum)
-        sizes |= dict.fromkeys(left[near].tolist(), round(float(np.median(left[near])), 1))
+        sizes |= dict.fromkeys(left[near].tolist(), float(np.median(left[near])))
         left = left[~near]
-    bold = _BOLD * median(strokes or [0])
+    bold = _BOLD * median([stroke / sizes[w.size] for words, stroke in lines for w in words] or [0])
     return [
-        word._replace(size=sizes[word.size], bold=stroke > bold) for words, stroke in lines for word in words
+        word._replace(size=sizes[word.size], bold=stroke > bold * sizes[word.size])
+        for words, stroke in lines
+        for word in words
     ]

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from string import ascii_uppercase
 
 from intarsia_media.pdf_process.letters import UNKNOWN, Letter, Letters
 from intarsia_media.pdf_process.typefaces import Typeface
@@ -15,14 +16,17 @@ _WINGDINGS = dict(zip(" lmnopqruvx\x9f¡§¨Øàèûüýþ", " ●○■☐☐�
 _WINGDINGS_2 = dict(zip(" OPQRST£\x97", " ✗✓☒☑☒☒☐•", strict=True))
 _SYMBOL_FONTS = {r"wingdings.?2": _WINGDINGS_2, r"wingdings(?!.?3)": _WINGDINGS, r"symbol": _SYMBOL}
 
-# Whether a letter rises above the small ones, and whether it hangs below the line.
-_SHAPES = {
-    **dict.fromkeys("acemnorsuvwx.-+=", (False, False)),
-    **dict.fromkeys("bdhklABCDEFGHIKLMNOPRSTUVWXYZ!\"%&'?68", (True, False)),
-    **dict.fromkeys("gpqy", (False, True)),
-    **dict.fromkeys("j()[]", (True, True)),
+# Whether an outline rises above the small letters', and whether it floats, stands on the line or hangs below.
+_TALL = dict.fromkeys("acemnorsuvwxgpqy.,-", False) | dict.fromkeys(
+    "bdhklj!\"%&'?68()[]" + ascii_uppercase, True
+)
+_FOOT = {
+    **dict.fromkeys("\"'-^", -1),
+    **dict.fromkeys("abcdehiklmnorstuvwxABCDEFGHIKLMNOPRSTUVWXYZ.!?&01268", 0),
+    **dict.fromkeys("gjpqy()[]", 1),
 }
-_ENOUGH_SHAPES, _MISSHAPEN_SHARE = 8, 0.35  # shuffled letters get over half wrong
+_OFF_THE_LINE = 0.1  # of a font's size
+_FEWEST_WRONG, _WRONG_SHARE = 3, 0.35  # shuffled letters get over half wrong
 _ENOUGH_LETTERS, _ACCENTED_SHARE = 20, 0.7
 _UNSPOKEN = "\u200b\u200e\u200f\u202a\u202b\u202c\u202d\u202e\u2060\ufeff"
 
@@ -55,29 +59,31 @@ def _spelt(text: str, table: dict[str, str]) -> str:
 
 def _is_misshapen(layer: Letters, face: Typeface, samples: dict[str, Letter]) -> bool:
     """Whether too many outlines are tall or deep where their letters are not."""
-    known = {text: letter for text, letter in samples.items() if text in _SHAPES and letter.run.size}
-    if len(known) < _ENOUGH_SHAPES or face.math:
-        return False
-    rises, depths = {}, {}
-    for text, letter in known.items():
-        if letter.run.angle % 90 or letter.run.is_column:
-            return False
-        ink, run = layer.ink(letter), letter.run
-        rises[text], depths[text] = (
-            (run.baseline - ink.top) / run.size,
-            (ink.bottom - run.baseline) / run.size,
-        )
-    tall = 0.86 * sorted(rises.values())[-2]
+    rises, feet = {}, {}
+    for text, letter in samples.items():
+        run = letter.run
+        if (
+            (text in _TALL or text in _FOOT)
+            and run.size
+            and not (run.angle % 90 or run.is_column or face.math)
+        ):
+            ink = layer.ink(letter)
+            rises[text], depth = (run.baseline - ink.top) / run.size, (ink.bottom - run.baseline) / run.size
+            feet[text] = (depth > _OFF_THE_LINE) - (depth < -_OFF_THE_LINE)
     small = [rise for text, rise in rises.items() if text.islower()]
-    if small and max(small) - min(small) < 0.06:  # a font of capitals, large or small
-        known = {text: letter for text, letter in known.items() if not text.islower()}
-    num_wrong = sum(_SHAPES[text] != (rises[text] > tall, depths[text] > 0.1) for text in known)
-    return num_wrong > _MISSHAPEN_SHARE * max(len(known), _ENOUGH_SHAPES)
+    is_capitals = len(small) > 3 and max(small) - min(small) < 0.06  # large or small ones, for all letters
+    texts = [text for text in rises if rises[text] and not (is_capitals and text.islower())]
+    heights = sorted(rises[text] for text in texts if not feet[text] and rises[text] > 0.3) or [0]
+    tall = 0.84 * heights[len(heights) * 4 // 5]
+    wrong = {text for text in texts if _FOOT.get(text, feet[text]) != feet[text]}
+    if heights[0] < tall:  # or else there is nothing to tell heights by
+        wrong |= {text for text in texts if _TALL.get(text, rises[text] > tall) != (rises[text] > tall)}
+    return len(wrong) >= _FEWEST_WRONG and len(wrong) > _WRONG_SHARE * len(texts)
 
 
 def _is_mojibake(letters: list[Letter], samples: dict[str, Letter]) -> bool:
     """Another alphabet's codes, taken for Latin-1, give words of nothing but accented letters."""
-    if sum("\xc0" <= text <= "\xff" for text in samples) < _ENOUGH_SHAPES:
+    if sum("\xc0" <= text <= "\xff" for text in samples) < _FEWEST_WRONG:
         return False
     alphabetic = [letter.text for letter in letters if letter.text.isalpha()]
     num_accented = sum("\xc0" <= text <= "\xff" for text in alphabetic)
