@@ -18,7 +18,9 @@ from intarsia.v1.common_pb2 import DETAIL_HIGH, ImageSource
 from intarsia.v1.vision_pb2 import EmbedInput, EmbedRequest, ResolveRequest
 from intarsia.v1.vision_pb2_grpc import VisionStub
 from intarsia_runtime.models import load_family
+from intarsia_runtime.models.text_tower import towers_of
 from intarsia_vision.batching.tower_thread import TowerThread
+from intarsia_vision.embedding import embedder_of
 from intarsia_vision.service import VisionService
 from testbed.tiny_models import tiny_checkpoint
 
@@ -95,7 +97,7 @@ class Caller:
 
 
 class RunningService(Caller):
-    """`passes` has each tower pass's pixels. While `gate` is clear, a pass begins and does not end."""
+    """`passes` has each pass's pixels or tokens. While `gate` is clear, a pass begins and does not end."""
 
     def __init__(self, service, tower, family, settings):
         super().__init__(rpc.open_channel(service.address, settings), family)
@@ -130,10 +132,11 @@ class RunningService(Caller):
 @contextlib.asynccontextmanager
 async def running_service(redis_url, family="idefics3", **values):
     settings = tiny_settings(family, redis_url=redis_url, **values)
-    tower = TowerThread(tiny_family(family), settings)
-    await tower.open()
-    service = VisionService(tiny_family(family), settings, tower)
-    running = RunningService(service, tower, tiny_family(family), settings)
+    towers = [TowerThread(each, settings) for each in towers_of(tiny_family(family))]
+    for tower in towers:
+        await tower.open()
+    service = VisionService(tiny_family(family), settings, towers, embedder_of(tiny_family(family), towers))
+    running = RunningService(service, towers[0], tiny_family(family), settings)
     try:
         await running.channel.channel_ready()
         yield running
@@ -143,7 +146,8 @@ async def running_service(redis_url, family="idefics3", **values):
         if not running.task.done():
             running.stop.cancel()
             await running.task
-        await tower.close()
+        for tower in towers:
+            await tower.close()
 
 
 @contextlib.contextmanager

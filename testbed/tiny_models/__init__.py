@@ -28,6 +28,8 @@ _BASES = {"qwen3_5": ["qwen2_vl"]}  # other modules that write part of a checkpo
 FAMILIES = tuple(_MODULES)
 TEXT_FAMILIES = ("llama", "qwen2", "qwen3")
 _MODULES |= dict.fromkeys(TEXT_FAMILIES, "text_only")
+EMBEDDERS, RERANKERS = ("siglip", "clip", "bert", "xlm_roberta"), ("bert_reranker", "xlm_roberta_reranker")
+_MODULES |= dict.fromkeys((*EMBEDDERS, *RERANKERS), "embedders")
 
 
 def cache_folder():

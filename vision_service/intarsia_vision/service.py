@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import socket
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import grpc
@@ -27,9 +28,12 @@ from intarsia.v1 import vision_pb2, vision_pb2_grpc
 from intarsia.v1.common_pb2 import DETAIL_LOW
 from intarsia.v1.fleet_pb2 import ModelFacts
 from intarsia_runtime.models import load_with_tower
-from intarsia_runtime.models.base import TowerFamily
+from intarsia_runtime.models.base import Family, TowerFamily
+from intarsia_runtime.models.text_tower import towers_of
 from intarsia_vision.batching.batcher import Batcher
+from intarsia_vision.batching.text_batcher import TextBatcher
 from intarsia_vision.batching.tower_thread import TowerThread
+from intarsia_vision.embedding import Embedder, embedder_of
 from intarsia_vision.resolving.files import FileReader
 from intarsia_vision.resolving.resolution import Pipeline
 from intarsia_vision.servicer import VisionServicer
@@ -49,37 +53,52 @@ async def serve(settings: Settings) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    tower = TowerThread(family, settings)
-    opening, stopping = asyncio.create_task(tower.open()), asyncio.create_task(stop.wait())
+    towers = [TowerThread(each, settings) for each in towers_of(family)]
+
+    async def open_towers() -> None:
+        for tower in towers:
+            await tower.open()
+
+    opening, stopping = asyncio.create_task(open_towers()), asyncio.create_task(stop.wait())
     try:
         await asyncio.sleep(0)
-        # The first plan may load a tokenizer: better while the encoder opens than in the first call.
-        family.plan_image(1, 1, DETAIL_LOW, 0)
+        # These may load a tokenizer: better while the encoder opens than in the first call.
+        embedder = embedder_of(family, towers)
+        if isinstance(family, TowerFamily):
+            family.plan_image(1, 1, DETAIL_LOW, 0)
         await asyncio.wait([opening, stopping], return_when=asyncio.FIRST_COMPLETED)
         if not opening.done():
             _abandon_start()
         opening.result()
-        await VisionService(family, settings, tower).run(stopping)
+        await VisionService(family, settings, towers, embedder).run(stopping)
     finally:
         opening.cancel()
         stopping.cancel()
-        await tower.close()
+        for tower in towers:
+            await tower.close()
 
 
 class VisionService:
-    def __init__(self, family: TowerFamily, settings: Settings, tower: TowerThread) -> None:
+    def __init__(
+        self, family: Family, settings: Settings, towers: Sequence[TowerThread], embedder: Embedder | None
+    ) -> None:
+        """`towers` are open, and in the order of `towers_of`."""
         credentials = _credentials(settings)
-        self._settings, self._tower = settings, tower
+        self._settings, self._towers, self.embedder = settings, towers, embedder
         self._queue_redis, self._cache_redis = (
             connections.queue_redis(settings),
             connections.cache_redis(settings),
         )
         self._queue, self.metrics = JobQueue(self._queue_redis, settings), Metrics()
-        store = EmbeddingStore(self._cache_redis, settings)
-        self._reader = FileReader(family, settings, store, self._queue, self.metrics)
-        self._batcher = Batcher(family, settings, tower, store, self.metrics, self._queue_redis)
-        pipeline = Pipeline(settings, self._reader, store, self._batcher, self.metrics)
-        self.servicer = VisionServicer(family, pipeline, tower)
+        self._pipeline: Pipeline | None = None
+        self._batchers: list[Batcher | TextBatcher] = [embedder.batcher] if embedder else []
+        if isinstance(family, TowerFamily):
+            store = EmbeddingStore(self._cache_redis, settings)
+            reader = FileReader(family, settings, store, self._queue, self.metrics)
+            batcher = Batcher(family, settings, towers[0], store, self.metrics, self._queue_redis)
+            self._pipeline = Pipeline(settings, reader, store, batcher, self.metrics)
+            self._batchers.append(batcher)
+        self.servicer = VisionServicer(family, settings, towers[0], self._pipeline, embedder)
 
         # No message may be much larger than a request's files.
         message_limit = min(int(settings.max_request_mb * 2**20 * 1.5) + 2**24, rpc.MAX_MESSAGE_BYTES)
@@ -97,16 +116,19 @@ class VisionService:
         reflection.enable_server_reflection(names, self._server)
         self.address = _join(_reachable_host(settings), self._listen(credentials))
         self._info: dict[str, Any] = {"address": self.address}
-        self._facts = ModelFacts(tower_fingerprint=family.checkpoint.tower_fingerprint)
+        self._facts = embedder.family.facts() if embedder else ModelFacts()
+        self._facts.tower_fingerprint = family.checkpoint.tower_fingerprint
         self._reported: set[str] = set()
 
     async def run(self, stop: asyncio.Future[Any]) -> None:
-        self._tower.on_fallback = self._report_encoder
+        for tower in self._towers:
+            tower.on_fallback = self._report_encoder
         self._report_encoder()
-        self._batcher.start()
+        for batcher in self._batchers:
+            batcher.start()
         await self._health.set(_SERVICE, health_pb2.HealthCheckResponse.SERVING)
         await self._server.start()
-        broken = self._tower.broken
+        breaks = [tower.broken for tower in self._towers]
         try:
             async with Announcer(
                 self._queue_redis,
@@ -117,21 +139,24 @@ class VisionService:
                 facts=self._facts,
             ):
                 log.info("the vision service listens on %s", self.address)
-                await asyncio.wait([stop, broken], return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait([stop, *breaks], return_when=asyncio.FIRST_COMPLETED)
                 await self._health.enter_graceful_shutdown()
         finally:
+            causes = [each.result() for each in breaks if each.done()]
             # A call that outlasts the drain ends as UNAVAILABLE, and its worker takes it to another encoder.
             await self._server.stop(
-                min(1, self._settings.drain_seconds) if broken.done() else self._settings.drain_seconds
+                min(1, self._settings.drain_seconds) if causes else self._settings.drain_seconds
             )
-            await self._batcher.stop()
+            for batcher in self._batchers:
+                await batcher.stop()
             await flush_metrics(self.metrics, self._queue_redis)
-            await self._reader.close()
+            if self._pipeline:
+                await self._pipeline.reader.close()
             await self._queue.close()
             await self._cache_redis.aclose()
             await self._queue_redis.aclose()
-        if broken.done():
-            raise Unavailable(f"the encoder has stopped: {broken.result()}")
+        if causes := [each.result() for each in breaks if each.done()]:
+            raise Unavailable(f"the encoder has stopped: {causes[0]}")
 
     def _listen(self, credentials: grpc.ServerCredentials | None) -> int:
         settings = self._settings
@@ -147,7 +172,12 @@ class VisionService:
             raise ConfigError(f"cannot listen on {address}: {causes}") from None
 
     def _report_encoder(self) -> None:
-        encoder, passed_over = self._tower.encoder, self._tower.passed_over
+        encoder = self._towers[0].encoder
+        passed_over = {name: why for tower in self._towers for name, why in tower.passed_over.items()}
+        if self.embedder:
+            self._facts.MergeFrom(
+                ModelFacts(backend=encoder.name, device=encoder.device, precision=encoder.precision)
+            )
         self._info.update(encoder=encoder.name, device=encoder.device, precision=encoder.precision)
         log.info("encoding with %s on %s in %s", encoder.name, encoder.device, encoder.precision)
         for name in passed_over.keys() - self._reported:

@@ -8,7 +8,15 @@ from typing import Any, TypeAlias
 
 import grpc
 
-from intarsia.errors import IntarsiaError, InvalidRequest, Unavailable, prompt_too_long, wrong_task
+from intarsia.errors import (
+    IntarsiaError,
+    InvalidRequest,
+    Unavailable,
+    prompt_too_long,
+    sees_no_images,
+    wrong_task,
+)
+from intarsia.settings import Settings
 from intarsia.spans import Span, find_spans
 from intarsia.telemetry import tracing
 from intarsia.tensors import tensor_from_array
@@ -17,22 +25,33 @@ from intarsia.transport.fleet import machine_id
 from intarsia.transport.vision_pool import EncoderLost, other_weights
 from intarsia.v1 import vision_pb2 as pb
 from intarsia.v1.common_pb2 import DETAIL_AUTO, PRIORITY_BATCH, ImageSource, Tensor
-from intarsia.v1.fleet_pb2 import TASK_EMBED, TASK_GENERATE, TASK_RERANK
+from intarsia.v1.fleet_pb2 import TASK_EMBED, TASK_GENERATE, TASK_RERANK, Task
 from intarsia_media.budget import MemoryBudget
-from intarsia_runtime.models.base import DecoderFamily, TowerFamily
+from intarsia_runtime.models.base import DecoderFamily, Family, TowerFamily
+from intarsia_runtime.models.embedders import EmbedderFamily
 from intarsia_vision.batching.tower_thread import TowerThread
+from intarsia_vision.embedding import Embedder
 from intarsia_vision.resolving.files import File, explain_size
 from intarsia_vision.resolving.resolution import Pipeline, Ready, Resolution
 
 log = logging.getLogger(__name__)
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+Request: TypeAlias = pb.ResolveRequest | pb.EmbedRequest | pb.VectorsRequest | pb.RerankRequest
 
 
 class VisionServicer:
-    def __init__(self, family: TowerFamily, pipeline: Pipeline, tower: TowerThread) -> None:
-        self._family, self._pipeline, self._tower = family, pipeline, tower
-        self._settings = pipeline.settings
+    def __init__(
+        self,
+        family: Family,
+        settings: Settings,
+        tower: TowerThread,
+        pipeline: Pipeline | None,
+        embedder: Embedder | None,
+    ) -> None:
+        """A model that sees no images has no `pipeline`."""
+        self._family, self._settings, self._tower = family, settings, tower
+        self._images, self._embedder = pipeline, embedder
         # Live, then batch: apart, so that batch work never fills what a live call needs.
         self.backlogs = [MemoryBudget(int(self._settings.encoder_backlog_mb * 2**20 / 2)) for _ in range(2)]
         self._open_calls = [0, 0]
@@ -84,12 +103,23 @@ class VisionServicer:
         return reply
 
     async def Vectors(self, request: pb.VectorsRequest, context: Context) -> pb.VectorsReply:
-        await self._authenticate(context)
-        await rpc.abort(context, wrong_task(self._settings.model, TASK_GENERATE, TASK_EMBED))
+        async with self._admitted(request, context):
+            embedder = self._embedder_for(TASK_EMBED)
+            texts = await embedder.read_texts(request)
+            images = [(n, each.image) for n, each in enumerate(request.inputs, 1) if each.HasField("image")]
+            files, rows = [self._file(n, image.source, image.data or None) for n, image in images], []
+            if files:
+                with self._new_resolution(request) as resolution:
+                    rows += await embedder.image_rows(files, resolution)
+            if texts:
+                rows += await embedder.text_rows(texts, request.priority == PRIORITY_BATCH)
+            reply = embedder.reply(rows, request.dimensions)
+            self._acknowledge(files, reply)
+            return reply
 
     async def Rerank(self, request: pb.RerankRequest, context: Context) -> pb.RerankReply:
-        await self._authenticate(context)
-        await rpc.abort(context, wrong_task(self._settings.model, TASK_GENERATE, TASK_RERANK))
+        async with self._admitted(request, context):
+            return await self._embedder_for(TASK_RERANK).rerank(request)
 
     async def Info(self, request: pb.InfoRequest, context: Context) -> pb.InfoReply:
         await self._authenticate(context)
@@ -101,15 +131,29 @@ class VisionServicer:
             precision=encoder.precision,
             passed_over={name: str(reason) for name, reason in self._tower.passed_over.items()},
             span_start_id=self._family.span_start_id if isinstance(self._family, DecoderFamily) else 0,
-            embedding_width=self._family.embedding_width,
+            embedding_width=self._family.embedding_width if isinstance(self._family, TowerFamily) else 0,
         )
 
+    @property
+    def _pipeline(self) -> Pipeline:
+        if self._images is None:
+            raise sees_no_images(self._settings.model)
+        return self._images
+
+    def _embedder_for(self, task: Task.ValueType) -> Embedder:
+        own = self._family.task if isinstance(self._family, EmbedderFamily) else TASK_GENERATE
+        if own != task:
+            raise wrong_task(self._settings.model, own, task)
+        if not self._embedder:
+            raise InvalidRequest(f"the vectors of {self._settings.model} come from its workers", "model")
+        return self._embedder
+
     def _file(self, number: int, source: ImageSource, data: bytes | None = None) -> File:
-        if source.detail == DETAIL_AUTO:
+        if source.detail == DETAIL_AUTO and isinstance(self._family, TowerFamily):
             source.detail = self._family.default_detail
         return File(number, source, data)
 
-    def _acknowledge(self, files: Sequence[File], reply: pb.Layout | pb.EmbedReply) -> None:
+    def _acknowledge(self, files: Sequence[File], reply: pb.Layout | pb.EmbedReply | pb.VectorsReply) -> None:
         reply.ignored_fields.extend(
             sorted({name for file in files for name in self._pipeline.reader.ignored_fields(file)})
         )
@@ -118,6 +162,16 @@ class VisionServicer:
     async def _resolution(
         self, request: pb.ResolveRequest | pb.EmbedRequest, context: Context, job_id: str = ""
     ) -> AsyncIterator[Resolution]:
+        async with self._admitted(request, context, job_id):
+            with self._new_resolution(request, job_id) as resolution:
+                yield resolution
+
+    def _new_resolution(self, request: Request, job_id: str = "") -> Resolution:
+        is_background, precision = request.priority == PRIORITY_BATCH, self._tower.encoder.precision
+        return Resolution(self._pipeline, self.backlogs[is_background], is_background, precision, job_id)
+
+    @asynccontextmanager
+    async def _admitted(self, request: Request, context: Context, job_id: str = "") -> AsyncIterator[None]:
         """Admit a call, and turn whatever goes wrong in it into a status."""
         await self._authenticate(context)
         is_background = request.priority == PRIORITY_BATCH
@@ -134,13 +188,9 @@ class VisionServicer:
             limit = self._settings.encoder_max_calls
             if sum(self._open_calls) > limit or (is_background and self._open_calls[True] > (limit + 1) // 2):
                 raise Unavailable(f"the encoder is at its limit of {limit} calls (--encoder-max-calls)")
-            backlog, precision = self.backlogs[is_background], self._tower.encoder.precision
-            method = "Resolve" if isinstance(request, pb.ResolveRequest) else "Embed"
-            with (
-                tracing.operation(f"intarsia.v1.Vision/{method}", "SERVER", context.invocation_metadata()),
-                Resolution(self._pipeline, backlog, is_background, precision, job_id) as resolution,
-            ):
-                yield resolution
+            method = request.DESCRIPTOR.name.removesuffix("Request")
+            with tracing.operation(f"intarsia.v1.Vision/{method}", "SERVER", context.invocation_metadata()):
+                yield
         except EncoderLost as error:
             # With no trailer, as if the process had died: workers count that as a strike.
             await context.abort(grpc.StatusCode.UNAVAILABLE, rpc.error_message(error).message)

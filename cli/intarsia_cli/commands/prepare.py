@@ -26,16 +26,17 @@ def prepare(settings: Settings, models: tuple[str, ...]) -> None:
 
 def _prepare_model(settings: Settings) -> None:
     from intarsia_runtime.models import load_family
-    from intarsia_runtime.models.base import DecoderFamily, TowerFamily
+    from intarsia_runtime.models.base import DecoderFamily
+    from intarsia_runtime.models.text_tower import towers_of
     from intarsia_stack.progress import reporting_builds
 
     family = load_family(settings)
     click.echo(f"Model: {settings.model}")
     with reporting_builds(settings.cache_dir):
-        if settings.encoders and isinstance(family, TowerFamily):
+        for tower in towers_of(family) if settings.encoders else ():
             from intarsia_vision.encoders import open_encoder
 
-            encoder, _ = open_encoder(family, settings)
+            encoder, _ = open_encoder(tower, settings)
             click.echo(f"Encoder: {encoder.name} on {encoder.device}, {encoder.precision}")
             encoder.close()
             del encoder

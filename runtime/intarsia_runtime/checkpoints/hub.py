@@ -18,7 +18,7 @@ from intarsia_runtime.checkpoints.checkpoint import (
     is_adapter,
     read_json,
 )
-from intarsia_runtime.checkpoints.peek import has_tower
+from intarsia_runtime.checkpoints.peek import has_decoder, listed_modules, sees_images
 from intarsia_runtime.steps import step, taking_turns
 
 QUIET_SECONDS = 15  # before a hub that is slow to answer is mentioned
@@ -37,6 +37,9 @@ _SMALL_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "qwen.tiktoken",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
     *(f"{name}.index.json" for name in WEIGHT_FILES),
 )
 
@@ -135,6 +138,9 @@ def _download(settings: ModelSettings, vet: Callable[[Path], None]) -> Path:
 
 
 def _fetch_weights(folder: Path, fetch: Callable[..., Path]) -> Path:
+    for name in ("config.json", *WEIGHT_FILES):
+        if lacking := [module for module in _incomplete_modules(folder) if not (module / name).is_file()]:
+            fetch(*(str(module.relative_to(folder) / name) for module in lacking))
     for name in WEIGHT_FILES:
         folder = fetch(name, *_shards(folder, name))
         if _has_weights(folder):
@@ -157,14 +163,34 @@ def _has_weights(folder: Path) -> bool:
     return any(all((folder / file).is_file() for file in files) for files in choices)
 
 
+def _incomplete_modules(folder: Path) -> list[Path]:
+    return [
+        module
+        for kind, module in listed_modules(folder)
+        if kind in ("Pooling", "Dense")
+        and not ((module / "config.json").is_file() and (kind == "Pooling" or _has_weights(module)))
+    ]
+
+
+def _lacks_module_list(folder: Path, config: dict[str, Any]) -> bool:
+    """Transformers does not download modules.json, without which a model would be pooled wrongly."""
+    path = folder / "modules.json"
+    is_reranker = "ForSequenceClassification" in str(config.get("architectures"))
+    if path.exists() or is_reranker or (sees_images(config) and not has_decoder(config)):
+        return False
+    return not has_decoder(config) or bool(unfetched_from(path))
+
+
 def _is_complete(folder: Path) -> bool:
     """False after an interrupted download, or where another program fetched only some files."""
     names = {path.name for path in folder.iterdir()}
     if is_adapter(folder):
         return not names.isdisjoint(ADAPTER_FILES)
-    sees_images = has_tower(read_json(folder / "config.json"))
+    config = read_json(folder / "config.json")
+    if _lacks_module_list(folder, config) or _incomplete_modules(folder):
+        return False
     processors = {"preprocessor_config.json", "processor_config.json"}
-    has_processor = bool(names & processors) if sees_images else "tokenizer_config.json" in names
+    has_processor = bool(names & processors) if sees_images(config) else "tokenizer_config.json" in names
     has_small_files = "qwen.tiktoken" in names or ("tokenizer.json" in names and has_processor)
     return has_small_files and (has_whole_ir(folder) or _has_weights(folder))
 

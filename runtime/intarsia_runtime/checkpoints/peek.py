@@ -5,11 +5,40 @@ import os
 from pathlib import Path
 from typing import Any
 
+from intarsia.errors import ConfigError
 from intarsia.settings.model import ModelSettings
+
+# By `model_type`. These have no decoder.
+_WITH_TEXT_TOWER = ("siglip", "clip", "bert", "roberta", "xlm-roberta")
+
+
+def sees_images(config: dict[str, Any]) -> bool:
+    return "vision_config" in config or "visual" in config
 
 
 def has_tower(config: dict[str, Any]) -> bool:
-    return "vision_config" in config or "visual" in config
+    """For images or for texts: whether a vision service runs some of it."""
+    return sees_images(config) or not has_decoder(config)
+
+
+def has_decoder(config: dict[str, Any]) -> bool:
+    return config.get("model_type") not in _WITH_TEXT_TOWER
+
+
+def listed_modules(folder: Path) -> list[tuple[str, Path]]:
+    """The kind and the folder of each of Sentence-Transformers' modules, if the model lists any."""
+    path = folder / "modules.json"
+    try:
+        listed = [
+            (each["type"].rpartition(".")[2], Path(each["path"])) for each in json.loads(path.read_bytes())
+        ]
+    except FileNotFoundError:
+        return []
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ConfigError(f"cannot read {path}: {error}") from None
+    if any(place.is_absolute() or ".." in place.parts for _, place in listed):
+        raise ConfigError(f"{path} names a folder outside the model's")
+    return [(kind, folder / place) for kind, place in listed]
 
 
 def base_of(adapter_config: dict[str, Any], adapter_folder: Path, settings: ModelSettings) -> ModelSettings:

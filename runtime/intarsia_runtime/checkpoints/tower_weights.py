@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from intarsia.errors import ConfigError
 from intarsia.tensors import FloatArray
 from intarsia_runtime.checkpoints.checkpoint import Checkpoint
-from intarsia_runtime.models.tower_layers import Linear, Norm, Patches, Positions, Resampler
+from intarsia_runtime.models.tower_layers import Linear, Norm, Patches, Positions, Probe, Resampler, Tokens
 
 Affine = tuple[FloatArray, FloatArray]  # weights, and a bias that may be all zeros
 
@@ -79,6 +79,19 @@ class TowerWeights:
         queries = self.normalised(part.query_norm, self.table(part.queries, width))
         weights, bias = self.linear(part.attention.query)
         return (queries + self.table(replace(part.positions, stretched_to=0), width)) @ weights.T + bias
+
+    def probe_query(self, part: Probe) -> FloatArray:
+        """[1, width], already projected."""
+        weights, bias = self.linear(part.attention.query)
+        return self._read(part.query, 1, 1, part.norm.size).reshape(1, -1) @ weights.T + bias
+
+    def token_tables(self, part: Tokens) -> list[NDArray[Any]]:
+        """Of words, positions and types. They keep the checkpoint's dtype, since the first may be huge."""
+        words = self._stored(part.words, part.vocab_size, part.width)
+        positions = self._stored(part.positions, part.num_positions, part.width)
+        if not part.types:
+            return [words, positions, np.zeros((1, part.width), np.float32)]
+        return [words, positions, self._stored(part.types, part.num_types, part.width)]
 
     def _read(self, name: str, *shape: int) -> FloatArray:
         return self._stored(name, *shape).astype(np.float32)

@@ -12,9 +12,17 @@ from intarsia_runtime.kernels.language import F32, I32, Code, Float, Pointer, Wo
 from intarsia_runtime.kernels.library import OBJECT_FILE, Kernel, parameters
 from intarsia_runtime.kernels.narrow_formats import round_weights
 from intarsia_runtime.kernels.products import PRODUCTS
-from intarsia_runtime.kernels.rows import add_rows, blend_rows, layer_norm, layer_norm_in_place, rms_norm
+from intarsia_runtime.kernels.rows import (
+    add_rows,
+    blend_rows,
+    layer_norm,
+    layer_norm_in_place,
+    rms_norm,
+    sum_table_rows,
+)
 from intarsia_runtime.kernels.scheduling import emit_scheduler
 from intarsia_runtime.kernels.targets import Target
+from intarsia_runtime.kernels.text_attention import attend_in_texts
 
 KERNELS: tuple[Kernel, ...] = (
     *PRODUCTS.values(),
@@ -31,6 +39,8 @@ KERNELS: tuple[Kernel, ...] = (
     *(kernel for paged in PAGED.values() for kernel in (paged.store, paged.attend, paged.merge)),
     bundle_keys,
     attend_densely,
+    attend_in_texts,
+    sum_table_rows,
 )
 
 

@@ -47,7 +47,7 @@ from intarsia_runtime.kernels.vectors import (
 HEAD_SIZES = range(16, 129, 8)
 
 # The columns of a table of runs: its own tokens, its segment's keys, and the first of their bundles.
-_START, _COUNT, _FIRST_KEY, _KEYS, _BUNDLE, _RUN_COLUMNS = range(6)
+START, COUNT, FIRST_KEY, KEYS, _BUNDLE, RUN_COLUMNS = range(6)
 _SLAB = 8  # columns of values that lie together
 _WIDEST = max(HEAD_SIZES)
 _MASKED = -1e30
@@ -107,9 +107,9 @@ def bundle_keys(
     bundles: Ints,
 ) -> None:
     """Head `part` of run `first`, so that tasks follow one another along the rows."""
-    run, bundle = runs + first * _RUN_COLUMNS, _Bundle(bundles, part * num_runs + first, size)
+    run, bundle = runs + first * RUN_COLUMNS, _Bundle(bundles, part * num_runs + first, size)
     keys, values = keys + part * size, values + part * size
-    start, count = run[_START], run[_COUNT]
+    start, count = run[START], run[COUNT]
 
     def token(index: Value) -> Value:  # past the end, the last one is repeated
         return start + index.at_most(count - 1)
@@ -117,10 +117,10 @@ def bundle_keys(
     for source in (keys, values):
         _prefetch_rows(source + start * stride, count, stride, size)
     # The softmax cancels what all keys share, which may be most of them. The first turn estimates it.
-    heads, centre = _Heads(code, size), code.stack(Floats, _WIDEST)
+    heads, centre = Heads(code, size), code.stack(Floats, _WIDEST)
     for top in code.range(-LANES, GROUP, LANES):
         for lane in code.range(0, LANES):
-            sample = run[_FIRST_KEY] + (2 * lane + 1) * run[_KEYS] // (2 * LANES)
+            sample = run[FIRST_KEY] + (2 * lane + 1) * run[KEYS] // (2 * LANES)
             heads.tokens[lane] = (top < 0).choose(sample, token(top + lane))
         heads.load(keys, stride, angles)
         with code.when(top < 0):
@@ -162,10 +162,10 @@ def attend_densely(
     bundles: Ints,
 ) -> None:
     """Head `first` of run `part`. Results replace the queries. `num_bundles` counts those of one head."""
-    run, queries = runs + part * _RUN_COLUMNS, queries + first * size
-    start, count, keys = run[_START], run[_COUNT], run[_KEYS]
+    run, queries = runs + part * RUN_COLUMNS, queries + first * size
+    start, count, keys = run[START], run[COUNT], run[KEYS]
     _prefetch_rows(queries + start * stride, count, stride, size)
-    heads, strip = _Heads(code, size), _Strip(code, size)
+    heads, strip = Heads(code, size), _Strip(code, size)
 
     def each_vector(top: Value) -> Iterator[Value]:
         for at in code.range(0, strip.width, LANES):
@@ -233,7 +233,7 @@ def _quantise_lanes(
     return peak.value * (1 / 127), sums.value
 
 
-class _Heads:
+class Heads:
     """One head of 16 tokens. Indexing gives a column: one value of each token."""
 
     def __init__(self, code: Code, size: Value) -> None:
@@ -324,7 +324,7 @@ class _Strip:
             code.stack(Floats, width) for _ in range(5)
         )
 
-    def start(self, at: Value, heads: _Heads) -> None:
+    def start(self, at: Value, heads: Heads) -> None:
         code = self.code
         scales, _ = heads.quantise(self.queries + at * (_WIDEST // 4), 128)
         self.scales[at] = scales * (code.value(math.log2(math.e)) / self.size.to(F32).math("sqrt"))
@@ -390,7 +390,7 @@ class _Strip:
                     sums = self.sums + (top + row) * self.width + at
                     sums[0] = (product * scale).math("fma", gain, sums.vector())
 
-    def finish(self, at: Value, heads: _Heads) -> None:
+    def finish(self, at: Value, heads: Heads) -> None:
         share = self.code.value(1.0) / self.masses.vector(at)
         for column in self.code.range(0, self.size):
             heads[column] = self.sums.vector(column * self.width + at) * share

@@ -11,6 +11,7 @@ from intarsia_runtime.kernels.language import (
     Code,
     Float,
     Floats,
+    Halves,
     Int,
     Ints,
     Value,
@@ -178,3 +179,13 @@ def blend_rows(
         taps = [(table + picks[4 * index + tap] * width, shares[4 * index + tap]) for tap in range(4)]
         for start in code.range(0, width, LANES):
             out[index * width + start] = reduce(Value.__add__, [row.vector(start) * by for row, by in taps])
+
+
+def sum_table_rows(
+    code: Code, first: Value, last: Value, part: Value, *, table: Bytes, picks: Ints, width: Int, out: Floats
+) -> None:
+    """Each row of `out` becomes the sum of three rows of `table`, which is in fp16."""
+    for index in code.range(first, last):
+        rows = [table.cast(Halves) + picks[3 * index + tap] * width for tap in range(3)]
+        for start in code.range(0, width, LANES):
+            out[index * width + start] = reduce(Value.__add__, [row.vector(start).to(F32) for row in rows])

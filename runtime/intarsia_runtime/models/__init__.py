@@ -14,6 +14,7 @@ from intarsia_runtime.checkpoints.hub import find_model
 from intarsia_runtime.checkpoints.lora import AdaptedCheckpoint, read_adapter_config
 from intarsia_runtime.checkpoints.peek import base_of
 from intarsia_runtime.models.base import DecoderFamily, Family, TowerFamily
+from intarsia_runtime.models.embedders import TextTowerFamily
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,11 @@ FAMILIES = {
     "llama": "intarsia_runtime.models.text_only.facts:Llama",
     "qwen2": "intarsia_runtime.models.text_only.facts:Qwen2",
     "qwen3": "intarsia_runtime.models.text_only.facts:Qwen3",
+    "siglip": "intarsia_runtime.models.siglip.facts:Siglip",
+    "clip": "intarsia_runtime.models.clip.facts:Clip",
+    "bert": "intarsia_runtime.models.bert.facts:Bert",
+    "roberta": "intarsia_runtime.models.bert.facts:Roberta",
+    "xlm-roberta": "intarsia_runtime.models.bert.facts:Roberta",
 }
 
 
@@ -45,8 +51,8 @@ def load_family(settings: ModelSettings, latest: bool = False) -> Family:
         raise ConfigError(f"the configuration of {settings.model} lacks {error}") from None
 
 
-def load_with_tower(settings: ModelSettings) -> TowerFamily:
-    if not isinstance(family := load_family(settings), TowerFamily):
+def load_with_tower(settings: ModelSettings) -> TowerFamily | TextTowerFamily:
+    if not isinstance(family := load_family(settings), TowerFamily | TextTowerFamily):
         raise ConfigError(f"{settings.model} reads only text, so it needs no vision service")
     return family
 

@@ -22,6 +22,8 @@ from intarsia_runtime.models.layers import Attention, KvPages, Layer, RmsNorm
 
 CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
+# CLIP's processor enlarges before it crops, which for a 1x10000 image would take gigabytes.
+_MAX_ENLARGED_ASPECT = 100
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,7 @@ class Family(ABC):
     """One loaded model: its family's rules with its checkpoint's numbers.
 
     It has a tower if it is a `TowerFamily`, and a decoder if it is a `DecoderFamily`.
+    The parts of embedders are in `embedders.py`.
     """
 
     name: ClassVar[str]  # also names the folder of the family's tower
@@ -282,6 +285,21 @@ class VisionLanguageFamily(TowerFamily, DecoderFamily):
         """As images, they fill half the context at most."""
         tokens = len(self.plan_image(512, 512, DETAIL_LOW, 0).token_ids)
         return max(1, min(super().usual_most_frames, self.decoder.max_positions // 2 // tokens))
+
+
+def middle_square(width: int, height: int, edge: int, size: int, resample: int) -> tuple[Resize | Crop, ...]:
+    """CLIP's steps: the shorter side becomes `edge`, and a square of `size` is cut from the middle."""
+
+    def middle(width: int, height: int, size: int) -> Crop:
+        left, top = (width - size) // 2, (height - size) // 2
+        return Crop(left, top, left + size, top + size)
+
+    short, long = sorted((width, height))
+    if short < edge and long > short * _MAX_ENLARGED_ASPECT:
+        return Resize(width, height, resample), middle(width, height, short), Resize(size, size, resample)
+    scaled_long = int(edge * long / short)
+    width, height = (edge, scaled_long) if width <= height else (scaled_long, edge)
+    return Resize(width, height, resample), middle(width, height, size)
 
 
 def rope_frequencies(base: float, head_size: int) -> FloatArray:

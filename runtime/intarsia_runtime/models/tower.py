@@ -17,15 +17,19 @@ from intarsia.tensors import FloatArray
 from intarsia_runtime.backends import Unsupported
 from intarsia_runtime.checkpoints.tower_weights import TowerWeights
 from intarsia_runtime.models.base import TowerFamily
+from intarsia_runtime.models.text_tower import TextTower, Tower
 from intarsia_runtime.models.tower_layers import (
     Attention,
     Block,
+    ClassRow,
     GatedMlp,
     Linear,
     Merger,
     Mlp,
     Norm,
+    Probe,
     Resampler,
+    TextSpec,
     TowerLayer,
     TowerSpec,
     describe_tower,
@@ -34,6 +38,7 @@ from intarsia_runtime.models.tower_layers import (
 Inputs = Mapping[str, Tensor]
 Function = Callable[[Tensor], Tensor]
 
+_HIDDEN = -3e4  # added to the score of a key that a query may not see. It fits fp16
 _ACTIVATIONS: dict[str, Function] = {
     "gelu": functional.gelu,
     **dict.fromkeys(
@@ -47,22 +52,27 @@ _ACTIVATIONS: dict[str, Function] = {
 
 
 def build_tower(
-    family: TowerFamily,
+    family: Tower,
     dtype: torch.dtype = torch.float32,
     device: str | torch.device = "cpu",
     plain_attention: bool = False,
 ) -> nn.Module:
     """The family's tower with its weights. `plain_attention` uses matmuls where fused attention fails."""
     family.checkpoint.require_tensors()
-    parts = _Parts(describe_tower(family), TowerWeights(family.checkpoint), dtype, device, plain_attention)
-    return _Tower(family, parts).eval()
+    weights = TowerWeights(family.checkpoint)
+    if isinstance(family, TextTower):
+        return _TextTower(family.spec, _Parts(0, 1, weights, dtype, device, plain_attention)).eval()
+    spec = describe_tower(family)
+    parts = _Parts(spec.patches.rows, spec.patches.cell, weights, dtype, device, plain_attention)
+    return _Tower(family, spec, parts).eval()
 
 
 @dataclass(frozen=True)
 class _Parts:
     """Makes the module for each part of a description, with its weights on the device."""
 
-    spec: TowerSpec
+    rows: int  # of every piece, or 0 if pieces vary
+    cell: int
     weights: TowerWeights
     dtype: torch.dtype
     device: str | torch.device
@@ -95,15 +105,19 @@ class _Parts:
                 return _Merger(part, self)
             case Resampler():
                 return _Resampler(part, self)
+            case Probe():
+                return _Probe(part, self)
+            case ClassRow():
+                return _ClassRow(part, self)
             case _:
                 assert_never(part)
 
 
 class _Tower(nn.Module):
-    def __init__(self, family: TowerFamily, parts: _Parts) -> None:
+    def __init__(self, family: TowerFamily, spec: TowerSpec, parts: _Parts) -> None:
         super().__init__()
-        self.spec, self.input_names = parts.spec, tuple(family.tower_axes)
-        self.patches = _Patches(family, parts)
+        self.spec, self.input_names = spec, tuple(family.tower_axes)
+        self.patches = _Patches(family, spec, parts)
         self.layers = nn.ModuleList(map(parts.layer, self.spec.layers))
         self.kept = {depth for part in self.spec.layers if isinstance(part, Merger) for depth in part.depths}
 
@@ -122,19 +136,39 @@ class _Tower(nn.Module):
                     x = layer(x, inputs)
                 case Merger():
                     slots[part.slot] = layer(_side_by_side([earlier[each] for each in part.depths] or [x]))
-                case Resampler():
+                case Resampler() | Probe() | ClassRow():
                     slots[0] = layer(x)
                 case _:
                     assert_never(part)
         return _side_by_side([slots[slot] for slot in sorted(slots)])[:, self.spec.skipped_rows :]
 
 
+class _TextTower(nn.Module):
+    def __init__(self, spec: TextSpec, parts: _Parts) -> None:
+        super().__init__()
+        tables = parts.weights.token_tables(spec.tokens)
+        self.tables = nn.ParameterList(parts.parameter(x.astype(np.float32, copy=False)) for x in tables)
+        self.layers = nn.ModuleList(map(parts.layer, spec.layers))
+        self.is_causal = any(isinstance(part, Block) and part.attention.is_causal for part in spec.layers)
+
+    def forward(self, tokens: Tensor, owners: Tensor, shares: Tensor) -> Tensor:
+        word, position, kind = (functional.embedding(tokens[:, i], x) for i, x in enumerate(self.tables))
+        x = (word + position + kind)[None]
+        hidden = owners[:, None] != owners[None]
+        if self.is_causal:
+            hidden = hidden | (tokens[:, 1][:, None] < tokens[:, 1][None])
+        inputs = {"text_mask": hidden.to(x.dtype)[None, None] * _HIDDEN}
+        for layer in self.layers:
+            x = layer(x, inputs) if isinstance(layer, _Block) else layer(x)
+        return (shares[None] @ x.float()).to(x.dtype)
+
+
 class _Patches(nn.Module):
     """Takes bytes, so that the host neither converts nor copies them. ONNX 17 has no convolution in bf16."""
 
-    def __init__(self, family: TowerFamily, parts: _Parts) -> None:
+    def __init__(self, family: TowerFamily, spec: TowerSpec, parts: _Parts) -> None:
         super().__init__()
-        part = self.part = parts.spec.patches
+        part = self.part = spec.patches
         mean, std = np.array([family.pixel_mean, family.pixel_std], np.float32)
         self.scale, self.shift = map(
             replace(parts, dtype=torch.float32).parameter, (1 / (255 * std), -mean / std)
@@ -202,7 +236,7 @@ class _Attention(nn.Module):
         self.part, self.plain, self.out = part, parts.plain_attention, parts.linear(part.out)
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, inputs: Inputs) -> Tensor:
-        part, mask = self.part, None
+        part, mask = self.part, inputs.get("text_mask")
         if part.rotary:
             query, key = (_rotate(heads, inputs["cos"], inputs["sin"]) for heads in (query, key))
         if part.window:  # windows run as one batch, and the mask hides slots that lie outside the image
@@ -230,26 +264,33 @@ class _Block(nn.Module):
     def __init__(self, part: Block, parts: _Parts) -> None:
         super().__init__()
         attention = part.attention
-        self.shape = (*_rows(parts.spec.patches.rows), 3 * attention.num_heads, attention.head_size)
+        self.shape = (*_rows(parts.rows), 3 * attention.num_heads, attention.head_size)
         self.attention_norm, self.mlp_norm = _Norm(part.attention_norm, parts), _Norm(part.mlp_norm, parts)
         weights, biases = zip(
             *map(parts.weights.linear, (attention.query, attention.key, attention.value)), strict=True
         )
         self.qkv = parts.affine(np.concatenate(weights), np.concatenate(biases))
         self.attention, self.mlp = _Attention(attention, parts), _Mlp(part.mlp, parts)
+        self.norms_after = part.norms_after
 
     def forward(self, x: Tensor, inputs: Inputs) -> Tensor:
-        x = x + self.attention(*self.qkv(self.attention_norm(x)).reshape(self.shape).chunk(3, dim=2), inputs)
-        output: Tensor = x + self.mlp(self.mlp_norm(x))
+        def attend(rows: Tensor) -> Tensor:
+            mixed: Tensor = self.attention(*self.qkv(rows).reshape(self.shape).chunk(3, dim=2), inputs)
+            return mixed
+
+        x = self.attention_norm(x + attend(x)) if self.norms_after else x + attend(self.attention_norm(x))
+        output: Tensor = (
+            self.mlp_norm(x + self.mlp(x)) if self.norms_after else x + self.mlp(self.mlp_norm(x))
+        )
         return output
 
 
 class _Merger(nn.Module):
     def __init__(self, part: Merger, parts: _Parts) -> None:
         super().__init__()
-        patches, first = parts.spec.patches, part.projection
+        first = part.projection
         width = (first if isinstance(first, Linear) else first.up).inputs
-        self.shape = (*_rows(patches.rows // patches.cell**2), width)
+        self.shape = (*_rows(parts.rows // parts.cell**2), width)
         self.norm = _Norm(part.norm, parts) if part.norm else nn.Identity()
         self.norms_cells = part.norm is not None and part.norm.size == width
         self.projection = parts.projection(part.projection)
@@ -264,7 +305,7 @@ class _Resampler(nn.Module):
     def __init__(self, part: Resampler, parts: _Parts) -> None:
         super().__init__()
         attention, weights = part.attention, parts.weights
-        self.shape = (-1, parts.spec.patches.rows, attention.num_heads, attention.head_size)
+        self.shape = (-1, parts.rows, attention.num_heads, attention.head_size)
         self.queries = parts.parameter(weights.learned_queries(part).reshape(1, -1, *self.shape[2:]))
         self.positions = parts.parameter(weights.table(part.positions, part.norm.size))
         self.widen = parts.linear(part.widen) if part.widen else nn.Identity()
@@ -280,6 +321,34 @@ class _Resampler(nn.Module):
         mixed = self.attention(self.queries.expand(x.shape[0], -1, -1, -1), key, value, {})
         rows: Tensor = self.projection(self.norm(mixed))
         return rows
+
+
+class _Probe(nn.Module):
+    def __init__(self, part: Probe, parts: _Parts) -> None:
+        super().__init__()
+        attention = part.attention
+        self.shape = (-1, parts.rows, attention.num_heads, attention.head_size)
+        self.query = parts.parameter(parts.weights.probe_query(part).reshape(1, 1, *self.shape[2:]))
+        self.patch_norm, self.norm = _Norm(part.patch_norm, parts), _Norm(part.norm, parts)
+        self.key, self.value = parts.linear(attention.key), parts.linear(attention.value)
+        self.attention, self.mlp = _Attention(attention, parts), _Mlp(part.mlp, parts)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.patch_norm(x)
+        key, value = self.key(x).reshape(self.shape), self.value(x).reshape(self.shape)
+        pooled = self.attention(self.query.expand(x.shape[0], -1, -1, -1), key, value, {})
+        row: Tensor = pooled + self.mlp(self.norm(pooled))
+        return row
+
+
+class _ClassRow(nn.Module):
+    def __init__(self, part: ClassRow, parts: _Parts) -> None:
+        super().__init__()
+        self.norm, self.projection = _Norm(part.norm, parts), parts.linear(part.projection)
+
+    def forward(self, x: Tensor) -> Tensor:
+        row: Tensor = self.projection(self.norm(x[:, :1]))
+        return row
 
 
 def _rows(count: int) -> tuple[int, int]:

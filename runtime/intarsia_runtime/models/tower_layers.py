@@ -4,9 +4,10 @@ A family describes its tower in its `description.py`, and every encoder runs tha
 describe it here and add it to `TowerLayer`. Mypy then points at each `match` that lacks it.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from importlib import import_module
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from intarsia_runtime.models.base import TowerFamily
 
@@ -62,6 +63,20 @@ class Patches:
 
 
 @dataclass(frozen=True)
+class Tokens:
+    """Turns each token into a row: the sum of its word's, its position's and perhaps its type's."""
+
+    width: int
+    words: str
+    vocab_size: int
+    positions: str
+    num_positions: int
+    first_position: int = 0
+    types: str | None = None
+    num_types: int = 1
+
+
+@dataclass(frozen=True)
 class Attention:
     query: Linear
     key: Linear
@@ -70,6 +85,7 @@ class Attention:
     num_heads: int
     rotary: bool = False  # by the inputs' `cos` and `sin`, pairing the two halves of each head
     window: int = 0  # if set, a patch sees only its window, which has at most this many patches
+    is_causal: bool = False  # a token sees none after it
 
     @property
     def head_size(self) -> int:
@@ -97,12 +113,16 @@ class GatedMlp:
 
 @dataclass(frozen=True)
 class Block:
-    """`x += attention(attention_norm(x))`, and then `x += mlp(mlp_norm(x))`."""
+    """`x += attention(attention_norm(x))`, and then `x += mlp(mlp_norm(x))`.
+
+    With `norms_after`, `x = attention_norm(x + attention(x))`, and so on. Only a text tower's may have it.
+    """
 
     attention_norm: Norm
     attention: Attention
     mlp_norm: Norm
     mlp: Mlp | GatedMlp
+    norms_after: bool = False
 
 
 @dataclass(frozen=True)
@@ -131,7 +151,26 @@ class Resampler:
     projection: Linear
 
 
-TowerLayer: TypeAlias = Norm | Block | Merger | Resampler
+@dataclass(frozen=True)
+class Probe:
+    """Gives the whole embedding, one row: a learned query attends to the patches, and an MLP adds to that."""
+
+    query: str
+    patch_norm: Norm
+    attention: Attention
+    norm: Norm
+    mlp: Mlp
+
+
+@dataclass(frozen=True)
+class ClassRow:
+    """Gives the whole embedding, one row, from the class token's."""
+
+    norm: Norm
+    projection: Linear
+
+
+TowerLayer: TypeAlias = Norm | Block | Merger | Resampler | Probe | ClassRow
 
 
 @dataclass(frozen=True)
@@ -143,6 +182,18 @@ class TowerSpec:
     @property
     def width(self) -> int:
         return self.patches.linear.outputs
+
+
+@dataclass(frozen=True)
+class TextSpec:
+    """A token sees only those of its own text. The last layer's rows are pooled."""
+
+    tokens: Tokens
+    layers: tuple[Norm | Block, ...]
+
+    @property
+    def width(self) -> int:
+        return self.tokens.width
 
 
 def describe_tower(family: TowerFamily) -> TowerSpec:
@@ -175,3 +226,37 @@ def clip_block(name: str, width: int, inner: int, num_heads: int, eps: float, ac
         Norm(f"{name}.layer_norm2", width, eps),
         mlp(f"{name}.mlp.fc1", f"{name}.mlp.fc2", width, inner, activation),
     )
+
+
+def clip_blocks(root: str, config: Mapping[str, Any]) -> list[Block]:
+    names = ("hidden_size", "intermediate_size", "num_attention_heads", "layer_norm_eps", "hidden_act")
+    shape = [config[name] for name in names]
+    return [clip_block(f"{root}.encoder.layers.{i}", *shape) for i in range(config["num_hidden_layers"])]
+
+
+def clip_patches(prefix: str, config: Mapping[str, Any]) -> Patches:
+    size, side = config["patch_size"], config["image_size"] // config["patch_size"]
+    return Patches(
+        linear(f"{prefix}embeddings.patch_embedding", config["hidden_size"], 3 * size**2, bias=False),
+        size,
+        side=side,
+        positions=Positions(f"{prefix}embeddings.position_embedding.weight", side),
+        class_token=f"{prefix}embeddings.class_embedding",
+    )
+
+
+def clip_text(config: Mapping[str, Any], is_causal: bool) -> TextSpec:
+    """CLIP's text tower, and SigLIP's."""
+    width, tables = config["hidden_size"], "text_model.embeddings"
+    tokens = Tokens(
+        width,
+        f"{tables}.token_embedding.weight",
+        config["vocab_size"],
+        f"{tables}.position_embedding.weight",
+        config["max_position_embeddings"],
+    )
+    blocks = (
+        replace(block, attention=replace(block.attention, is_causal=is_causal))
+        for block in clip_blocks("text_model", config)
+    )
+    return TextSpec(tokens, (*blocks, Norm("text_model.final_layer_norm", width, config["layer_norm_eps"])))

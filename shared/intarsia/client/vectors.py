@@ -53,7 +53,7 @@ def embed_input(builder: JobBuilder, image: ImageInput, pages: str = "") -> Embe
     source = image_source(builder, image, "auto", 0, pages)
     if (data := builder.uploads.get(source.url)) is not None:
         source.url = ""
-    return EmbedInput(source=source, data=data)
+    return EmbedInput(source=source, data=data or b"")
 
 
 def texts_request(model: str, texts: str | Sequence[str], options: VectorOptions) -> VectorsRequest:
@@ -90,7 +90,7 @@ def _request(model: str, inputs: Sequence[VectorInput], options: VectorOptions) 
         inputs=inputs,
         purpose=PURPOSES[options.get("purpose")],
         truncate=bool(options.get("truncate")),
-        dimensions=dimensions,
+        dimensions=dimensions or 0,
         priority=priority_named(options.get("priority", "live")),
     )
 

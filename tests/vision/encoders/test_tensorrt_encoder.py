@@ -16,6 +16,7 @@ from intarsia.v1.common_pb2 import DETAIL_AUTO, DETAIL_HIGH, DETAIL_LOW, ImageSo
 from intarsia.v1.vision_pb2 import InfoRequest
 from intarsia_runtime import artifacts, backends
 from intarsia_runtime.devices import DeviceProfile
+from intarsia_runtime.models.text_tower import FULL_PACK_TEXTS, FULL_PACK_TOKENS, Text, TextTower, towers_of
 from intarsia_vision.encoders import ENCODERS, open_encoder
 from intarsia_vision.encoders.base import sample_pixels, stack_inputs
 from intarsia_vision.resolving.planning import Planner
@@ -255,3 +256,23 @@ def test_the_profile_of_a_dynamic_tower_covers_every_plan(tmp_path, builds, name
             [piece] = family.plan_image(int(width), int(height), detail, max_pixels).pieces
             inputs = family.tower_inputs(np.zeros((*piece_size(piece)[::-1], 3), np.uint8))
             assert all(encoder._context.set_input_shape(key, array.shape) for key, array in inputs.items())
+
+
+@pytest.mark.parametrize("name", ["siglip", "clip", "xlm_roberta"])
+def test_an_embedders_towers_take_every_pack_and_batch(shared_cache, builds, name):
+    settings = tiny_settings(name, cache_dir=shared_cache, precision="fp32", encoder_batch_size=4)
+    for tower in towers_of(tiny_family(name)):
+        encoder, _ = open_encoder(tower, settings)
+        assert encoder.name == "tensorrt"
+        if isinstance(tower, TextTower):
+            shortest, longest = (Text(np.full(n, 9, np.int32), n) for n in (1, tower.rules.max_tokens))
+            full = [longest] * (FULL_PACK_TOKENS // len(longest.ids) + 1)
+            samples = [
+                *map(tower.pack, ([shortest], [shortest] * FULL_PACK_TEXTS, full)),
+                tower.sample_pack(5),
+            ]
+        else:
+            samples = [stack_inputs(tower, [sample_pixels(64, 64, seed) for seed in range(3)])]
+        reference = ENCODERS.open_named("torch", tower, settings)
+        for inputs in samples:
+            np.testing.assert_allclose(encoder.run(inputs), reference.run(inputs), atol=1e-4)

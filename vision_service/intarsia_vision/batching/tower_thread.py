@@ -19,9 +19,9 @@ from intarsia.errors import IntarsiaError, Unavailable, describe
 from intarsia.settings import Settings
 from intarsia.transport.vision_pool import EncoderLost
 from intarsia_runtime.devices import PassedOver, torch_version
-from intarsia_runtime.models.base import TowerFamily
+from intarsia_runtime.models.text_tower import Tower
 from intarsia_vision.encoders import ENCODERS, open_encoder
-from intarsia_vision.encoders.base import Embeddings, Encoder, Inputs, sample_pixels, stack_inputs
+from intarsia_vision.encoders.base import Embeddings, Encoder, Inputs, sample_inputs
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -33,8 +33,8 @@ class TowerThread:
     encoder: Encoder
     passed_over: dict[str, PassedOver]
 
-    def __init__(self, family: TowerFamily, settings: Settings) -> None:
-        self._family, self._settings = family, settings
+    def __init__(self, family: Tower, settings: Settings) -> None:
+        self.family, self._settings = family, settings
         self._tasks: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._turn = asyncio.Lock()
         self.on_fallback: Callable[[], None] = lambda: None
@@ -99,7 +99,7 @@ class TowerThread:
 
     def _open(self) -> None:
         others = _thread_ids() - {threading.get_native_id()}
-        self.encoder, self.passed_over = open_encoder(self._family, self._settings)
+        self.encoder, self.passed_over = open_encoder(self.family, self._settings)
         if self.encoder.on_cpu:
             # Only now, or a busy machine would slow the start too. Later threads inherit the value.
             for thread_id in _thread_ids() - others:
@@ -115,13 +115,13 @@ class TowerThread:
         name = self.encoder.name
         if overflowed and self.encoder.overflows_like_torch and self._encodes_sample():
             raise IntarsiaError(f"the {name} encoder failed on it: {cause}")
-        is_auto = ENCODERS.is_auto(ENCODERS.settings_for(self._family, self._settings))
+        is_auto = ENCODERS.is_auto(ENCODERS.settings_for(self.family, self._settings))
         can_fall_back = is_auto and name != "torch" and bool(torch_version())
         try:
             if can_fall_back:
                 self._fall_back(cause)
             else:
-                self._checked_pass(self._sample(), 1)  # tells a bad input from a broken device
+                self._checked_pass(sample_inputs(self.family), 1)  # tells a bad input from a broken device
         except Exception as error:
             raise Unavailable(f"{name} failed ({cause}), and then: {describe(error)}") from None
         if not can_fall_back:
@@ -136,7 +136,7 @@ class TowerThread:
 
     def _encodes_sample(self) -> bool:
         try:
-            self._checked_pass(self._sample(), 1)
+            self._checked_pass(sample_inputs(self.family), 1)
         except Exception:
             return False
         return True
@@ -146,11 +146,8 @@ class TowerThread:
         log.warning("the %s encoder failed while serving, so Torch takes over: %s", name, cause)
         self.encoder.close()  # Torch may need its device memory
         gc.collect()
-        self.encoder = ENCODERS.open_named("torch", self._family, self._settings)
+        self.encoder = ENCODERS.open_named("torch", self.family, self._settings)
         self.passed_over = {**self.passed_over, name: PassedOver(name, f"it failed while serving: {cause}")}
-
-    def _sample(self) -> Inputs:
-        return stack_inputs(self._family, [sample_pixels(*self._family.sample_piece_sizes()[0])])
 
 
 def _thread_ids() -> set[int]:

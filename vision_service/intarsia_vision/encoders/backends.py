@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from intarsia.settings import Settings
 from intarsia_runtime.backends import Backend, Chooser, not_installed
 from intarsia_runtime.devices import DeviceProfile, PassedOver
-from intarsia_runtime.models.base import TowerFamily
+from intarsia_runtime.models.text_tower import Tower
 from intarsia_vision.encoders.base import Encoder
 from intarsia_vision.encoders.checks import self_check
 
@@ -39,7 +39,7 @@ def _torch_objection(name: str, settings: Settings, profile: DeviceProfile) -> P
 
 
 def _start(
-    encoder_class: type[Encoder], family: TowerFamily, settings: Settings, profile: DeviceProfile
+    encoder_class: type[Encoder], family: Tower, settings: Settings, profile: DeviceProfile
 ) -> Encoder:
     encoder = encoder_class(family, settings, profile)
     self_check(encoder, family)

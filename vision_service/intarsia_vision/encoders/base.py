@@ -1,7 +1,8 @@
-"""What the service needs from a back end that runs the vision tower."""
+"""What the service needs from a back end that runs a tower."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from hashlib import sha256
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from intarsia.settings import Settings
 from intarsia_runtime.devices import DeviceProfile
 from intarsia_runtime.models.base import TowerFamily
+from intarsia_runtime.models.text_tower import TextTower, Tower
 
 Inputs = Mapping[str, NDArray[Any]]
 Pixels = NDArray[np.uint8]  # [height, width, 3]
@@ -30,7 +32,7 @@ class Encoder(ABC):
     environment: tuple[object, ...] = ()  # whatever else could change the self-check's result
 
     @abstractmethod
-    def __init__(self, family: TowerFamily, settings: Settings, profile: DeviceProfile) -> None: ...
+    def __init__(self, family: Tower, settings: Settings, profile: DeviceProfile) -> None: ...
 
     @abstractmethod
     def run(self, inputs: Inputs) -> Embeddings:
@@ -51,11 +53,11 @@ class Encoder(ABC):
         return np.concatenate([self.run({name: x[part] for name, x in inputs.items()}) for part in parts])
 
 
-def is_batched(family: TowerFamily) -> bool:
+def is_batched(family: Tower) -> bool:
     return all(axes.get(0) == "batch" for axes in family.tower_axes.values())
 
 
-def batch_size(family: TowerFamily, settings: Settings, on_cpu: bool) -> int:
+def batch_size(family: Tower, settings: Settings, on_cpu: bool) -> int:
     # One tile keeps a CPU busy, so a batch there would only lengthen the wait of a live request.
     return (settings.encoder_batch_size or (1 if on_cpu else 16)) if is_batched(family) else 1
 
@@ -63,6 +65,22 @@ def batch_size(family: TowerFamily, settings: Settings, on_cpu: bool) -> int:
 def stack_inputs(family: TowerFamily, pieces: Sequence[Pixels]) -> Inputs:
     each = [family.tower_inputs(pixels) for pixels in pieces]
     return {name: np.concatenate([inputs[name] for inputs in each]) for name in each[0]}
+
+
+def sample_inputs(family: Tower) -> Inputs:
+    if isinstance(family, TextTower):
+        return family.sample_pack(2)
+    return stack_inputs(family, [sample_pixels(*family.sample_piece_sizes()[0])])
+
+
+def identity_of(family: Tower) -> dict[str, object]:
+    """What an export depends on, besides code."""
+    model = {"model": family.checkpoint.tower_fingerprint}
+    return (
+        {**model, "text": sha256(repr(family.spec).encode()).hexdigest()}
+        if isinstance(family, TextTower)
+        else {**model}
+    )
 
 
 def sample_pixels(width: int, height: int, seed: int = 0) -> Pixels:

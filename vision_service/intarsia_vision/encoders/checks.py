@@ -1,20 +1,25 @@
-"""The self-check: before an encoder serves, its output for a sample picture is compared with fp32's."""
+"""The self-check: before an encoder serves, its output for a sample is compared with fp32's."""
 
 import contextlib
 import hashlib
+from typing import Any
 
 import numpy as np
 
 from intarsia.errors import ConfigError
-from intarsia_runtime.models.base import TowerFamily
-from intarsia_vision.encoders.base import Encoder, sample_pixels, stack_inputs
+from intarsia_runtime.models.text_tower import TextTower, Tower
+from intarsia_vision.encoders.base import Encoder, Inputs, sample_inputs, stack_inputs
 
-REFERENCE = "reference.npz"  # `pixels`, and the `embedding` that Torch or NumPy gives them in fp32
+REFERENCE = "reference.npz"  # the `embedding` that Torch or NumPy gives in fp32, and a picture's `pixels`
 # Of each row's length. Rounding to 8 or 16 bits stays below the second; a wrong row is near 1.
 _FP32_TOLERANCE, _TOLERANCE = 2e-3, 0.25
 
 
-def self_check(encoder: Encoder, family: TowerFamily) -> None:
+def reference_inputs(family: Tower, pixels: Any) -> Inputs:
+    return family.sample_pack() if isinstance(family, TextTower) else stack_inputs(family, [pixels])
+
+
+def self_check(encoder: Encoder, family: Tower) -> None:
     """Raises ConfigError. A pass on a CPU is remembered, since it costs a second or more of each start."""
     folder = encoder.artifact
     identity = repr((encoder.device, encoder.precision, encoder.environment)).encode()
@@ -23,10 +28,11 @@ def self_check(encoder: Encoder, family: TowerFamily) -> None:
         return
     if folder:
         with np.load(folder / REFERENCE) as reference:
-            pixels, expected = reference["pixels"], reference["embedding"]
+            expected = reference["embedding"]
+            inputs = reference_inputs(family, reference.get("pixels"))
     else:
-        pixels, expected = sample_pixels(*family.sample_piece_sizes()[0]), None
-    actual = encoder.encode(stack_inputs(family, [pixels]))[0].astype(np.float32)
+        inputs, expected = sample_inputs(family), None
+    actual = encoder.encode(inputs)[0].astype(np.float32)
     if not np.isfinite(actual).all():
         raise ConfigError(f"its self-check gave NaN or infinity in {encoder.precision}")
     if expected is not None:

@@ -1,20 +1,22 @@
 """Builders that turn the Torch tower into OpenVINO IR or ONNX. Each runs in a subprocess."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from intarsia_runtime.models.base import TowerFamily
+from intarsia_runtime.models.text_tower import TextTower, Tower
 from intarsia_runtime.models.tower import build_tower
 from intarsia_runtime.openvino_runtime import import_openvino
-from intarsia_vision.encoders.base import is_batched, sample_pixels, stack_inputs
-from intarsia_vision.encoders.checks import REFERENCE
+from intarsia_vision.encoders.base import is_batched, sample_inputs, sample_pixels
+from intarsia_vision.encoders.checks import REFERENCE, reference_inputs
 from intarsia_vision.encoders.torch import DTYPES, to_numpy, to_tensors
 
 
 @torch.no_grad()
-def export_openvino(folder: Path, family: TowerFamily, weights: str) -> None:
+def export_openvino(folder: Path, family: Tower, weights: str) -> None:
     """Writes tower.xml, whose weights are "fp32", "fp16" or "int8"."""
     openvino = import_openvino()
     tower = build_tower(family)
@@ -37,12 +39,12 @@ def export_openvino(folder: Path, family: TowerFamily, weights: str) -> None:
 
 
 @torch.no_grad()
-def export_onnx(folder: Path, family: TowerFamily, precision: str, device: str) -> None:
+def export_onnx(folder: Path, family: Tower, precision: str, device: str) -> None:
     """Writes tower.onnx. Past 2 GB, the exporter puts the weights in files beside it."""
     save_reference(folder, family, build_tower(family), "cpu")
     example = _example(family, device)
     # In bf16 the exporter fails on the fused attention of towers with a fixed tile.
-    plain_attention = precision == "bf16" and is_batched(family)
+    plain_attention = precision == "bf16" and (is_batched(family) or isinstance(family, TextTower))
     torch.onnx.export(
         _CastingBytes(build_tower(family, DTYPES[precision], device, plain_attention)).eval(),
         tuple(example.values()),
@@ -67,13 +69,15 @@ class _CastingBytes(torch.nn.Module):
         return embeddings
 
 
-def _example(family: TowerFamily, device: str) -> dict[str, torch.Tensor]:
-    inputs = stack_inputs(family, [sample_pixels(*family.sample_piece_sizes()[0])])
+def _example(family: Tower, device: str) -> dict[str, torch.Tensor]:
+    inputs = sample_inputs(family)
     return dict(zip(inputs, to_tensors(inputs, device), strict=True))
 
 
-def save_reference(folder: Path, family: TowerFamily, tower: torch.nn.Module, device: str) -> None:
+def save_reference(folder: Path, family: Tower, tower: torch.nn.Module, device: str) -> None:
     # Not the traced size, where there is another: the self-check then notices a shape frozen into the graph.
-    pixels = sample_pixels(*family.sample_piece_sizes()[-1], seed=1)
-    embedding = to_numpy(tower(*to_tensors(stack_inputs(family, [pixels]), device)))[0]
-    np.savez(folder / REFERENCE, pixels=pixels, embedding=embedding)
+    kept: dict[str, Any] = {}
+    if isinstance(family, TowerFamily):
+        kept["pixels"] = sample_pixels(*family.sample_piece_sizes()[-1], seed=1)
+    inputs = reference_inputs(family, kept.get("pixels"))
+    np.savez(folder / REFERENCE, embedding=to_numpy(tower(*to_tensors(inputs, device)))[0], **kept)

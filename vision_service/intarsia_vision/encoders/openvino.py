@@ -6,8 +6,9 @@ from intarsia_runtime.checkpoints import optimum_ir
 from intarsia_runtime.cpu import cpu_flags
 from intarsia_runtime.devices import DeviceProfile
 from intarsia_runtime.models.base import TowerFamily
+from intarsia_runtime.models.text_tower import Tower
 from intarsia_runtime.openvino_runtime import check_openvino_device, import_openvino, openvino_cpu_options
-from intarsia_vision.encoders.base import Embeddings, Encoder, Inputs, batch_size
+from intarsia_vision.encoders.base import Embeddings, Encoder, Inputs, batch_size, identity_of
 
 _WEIGHTS = {"fp32": "fp32", "fp16": "fp16", "bf16": "fp16", "int8": "int8"}
 
@@ -15,13 +16,13 @@ _WEIGHTS = {"fp32": "fp32", "fp16": "fp16", "bf16": "fp16", "int8": "int8"}
 class OpenVINOEncoder(Encoder):
     name = "openvino"
 
-    def __init__(self, family: TowerFamily, settings: Settings, profile: DeviceProfile) -> None:
+    def __init__(self, family: Tower, settings: Settings, profile: DeviceProfile) -> None:
         openvino = import_openvino()
         core = openvino.Core()
         target = check_openvino_device(core, settings)
         self.device = target.lower()
         self.max_batch = batch_size(family, settings, self.on_cpu)
-        if family.checkpoint.holds_only_ir:
+        if family.checkpoint.holds_only_ir and isinstance(family, TowerFamily):
             model = optimum_ir.read_tower(core, family)
             self.precision = optimum_ir.precision_of(model, settings, "vision tower")
             compiled = core.compile_model(model, target, self._options(settings))
@@ -32,7 +33,7 @@ class OpenVINOEncoder(Encoder):
             options, weights = self._options(settings), _WEIGHTS[self.precision]
             self.environment = (openvino.__version__, sorted(cpu_flags()), options)
             depends_on = {
-                "model": family.checkpoint.tower_fingerprint,
+                **identity_of(family),
                 "weights": weights,
                 "openvino": openvino.__version__,
             }

@@ -15,12 +15,13 @@ from intarsia.settings import Settings
 from intarsia.v1.common_pb2 import DETAIL_HIGH, ImageSource
 from intarsia_runtime.artifacts import artifact_path, load_artifact
 from intarsia_runtime.devices import DeviceProfile
-from intarsia_runtime.models.base import TowerFamily
+from intarsia_runtime.models.text_tower import FULL_PACK_TEXTS, FULL_PACK_TOKENS, TextTower, Tower
 from intarsia_vision.encoders.base import (
     Embeddings,
     Encoder,
     Inputs,
     batch_size,
+    identity_of,
     is_batched,
 )
 from intarsia_vision.encoders.checks import REFERENCE
@@ -41,7 +42,7 @@ class TensorRTEncoder(Encoder):
     name = "tensorrt"
     overflows_like_torch = True
 
-    def __init__(self, family: TowerFamily, settings: Settings, profile: DeviceProfile) -> None:
+    def __init__(self, family: Tower, settings: Settings, profile: DeviceProfile) -> None:
         if trt.__version__.partition(".")[0] not in ("10", "11"):
             raise ConfigError(f"TensorRT {trt.__version__} is installed, and 10 or 11 is needed")
         automatic = "bf16" if profile.has_bf16 else "fp16"  # Qwen2.5-VL's last block can overflow fp16
@@ -50,7 +51,7 @@ class TensorRTEncoder(Encoder):
         self.device, self._profile = profile.label, profile
         self.max_batch = batch_size(family, settings, on_cpu=False)
         self._ranges = shape_ranges(family, settings, self.max_batch)
-        if not (is_batched(family) or settings.max_image_tokens):
+        if not (is_batched(family) or isinstance(family, TextTower) or settings.max_image_tokens):
             log.warning(
                 "TensorRT sets memory aside for the largest image that the model allows, "
                 "which may be more than the GPU has; --max-image-tokens bounds it"
@@ -65,7 +66,7 @@ class TensorRTEncoder(Encoder):
         }
         depends_on = {
             **machine,
-            "model": family.checkpoint.tower_fingerprint,
+            **identity_of(family),
             "precision": self.precision,
             "shapes": self._ranges,
         }
@@ -109,8 +110,15 @@ class TensorRTEncoder(Encoder):
         _require(self._engine.get_tensor_dtype(_OUTPUT) == dtype, f"give the output in {self.precision}")
 
 
-def shape_ranges(family: TowerFamily, settings: Settings, max_batch: int) -> Ranges:
-    """The optimisation profile: any batch of tiles, or every size that this server's plans can give."""
+def shape_ranges(family: Tower, settings: Settings, max_batch: int) -> Ranges:
+    """The optimisation profile: any batch of tiles or pack of texts, or every size of the server's plans."""
+    if isinstance(family, TextTower):
+        usual_tokens, most_tokens = FULL_PACK_TOKENS, family.most_tokens
+        return {
+            "tokens": ((1, 3), (usual_tokens, 3), (most_tokens, 3)),
+            "owners": ((1,), (usual_tokens,), (most_tokens,)),
+            "shares": ((1, 1), (16, usual_tokens), (FULL_PACK_TEXTS, most_tokens)),
+        }
     planner = Planner(family, settings)
 
     def shapes(width: int, height: int) -> dict[str, Shape]:
@@ -139,7 +147,7 @@ def shape_ranges(family: TowerFamily, settings: Settings, max_batch: int) -> Ran
 
 
 def build_plan(
-    folder: Path, family: TowerFamily, profile: DeviceProfile, precision: str, ranges: Ranges, timings: Path
+    folder: Path, family: Tower, profile: DeviceProfile, precision: str, ranges: Ranges, timings: Path
 ) -> None:
     """Writes tower.plan. It runs in a subprocess, where a native crash harms nobody."""
     from intarsia_vision.encoders.export import export_onnx

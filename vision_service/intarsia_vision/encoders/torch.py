@@ -10,7 +10,7 @@ import torch
 from intarsia.settings import Settings
 from intarsia_runtime.cpu import allowed_cores
 from intarsia_runtime.devices import DeviceProfile
-from intarsia_runtime.models.base import TowerFamily
+from intarsia_runtime.models.text_tower import Tower
 from intarsia_runtime.models.tower import build_tower
 from intarsia_vision.encoders.base import Embeddings, Encoder, Inputs, batch_size
 
@@ -20,7 +20,7 @@ DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 class TorchEncoder(Encoder):
     name = "torch"
 
-    def __init__(self, family: TowerFamily, settings: Settings, profile: DeviceProfile) -> None:
+    def __init__(self, family: Tower, settings: Settings, profile: DeviceProfile) -> None:
         # An integer precision is meant for the decoder's weights.
         automatic = "bf16" if profile.has_bf16 else "auto"
         self.precision = profile.float_precision(

@@ -6,11 +6,9 @@ from intarsia_runtime.models.llava.facts import Llava
 from intarsia_runtime.models.tower_layers import (
     Merger,
     Norm,
-    Patches,
-    Positions,
     TowerSpec,
     clip_block,
-    linear,
+    clip_patches,
     mlp,
 )
 
@@ -35,15 +33,7 @@ def describe(family: Llava) -> TowerSpec:
     chosen = settings.get("vision_feature_layer", -2)
     chosen = chosen if isinstance(chosen, list) else [chosen]
 
-    width, size, eps = config["hidden_size"], config["patch_size"], config["layer_norm_eps"]
-    side = config["image_size"] // size
-    patches = Patches(
-        linear(f"{clip}embeddings.patch_embedding", width, 3 * size**2, bias=False),
-        size,
-        side=side,
-        positions=Positions(f"{clip}embeddings.position_embedding.weight", side),
-        class_token=f"{clip}embeddings.class_embedding",
-    )
+    width, eps = config["hidden_size"], config["layer_norm_eps"]
     shape = width, config["intermediate_size"], config["num_attention_heads"], eps, config["hidden_act"]
     depths = [depth % (config["num_hidden_layers"] + 1) for depth in chosen]  # in blocks
     blocks = [clip_block(f"{clip}encoder.layers.{index}", *shape) for index in range(max(depths))]
@@ -56,4 +46,4 @@ def describe(family: Llava) -> TowerSpec:
     norm = Norm(f"{clip}pre_layrnorm", width, eps)  # spelt as published
     skipped = 0 if family.keeps_class_token else 1
     merger = Merger(None, head, depths=tuple(1 + depth for depth in depths) if len(depths) > 1 else ())
-    return TowerSpec(patches, (norm, *blocks, merger), skipped_rows=skipped)
+    return TowerSpec(clip_patches(clip, config), (norm, *blocks, merger), skipped_rows=skipped)

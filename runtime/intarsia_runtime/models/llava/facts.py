@@ -12,16 +12,12 @@ from intarsia_runtime.checkpoints.checkpoint import Checkpoint
 from intarsia_runtime.models.base import (
     CLIP_MEAN,
     CLIP_STD,
-    Crop,
     ImagePlan,
     PiecePlan,
-    Resize,
     VisionLanguageFamily,
+    middle_square,
 )
 from intarsia_runtime.models.llama_style import LlamaStyleFamily
-
-# The reference enlarges before it crops, which for a 1x10000 image would take gigabytes.
-_MAX_ENLARGED_ASPECT = 100
 
 
 class Llava(VisionLanguageFamily, LlamaStyleFamily):
@@ -48,15 +44,7 @@ class Llava(VisionLanguageFamily, LlamaStyleFamily):
 
     def plan_image(self, width: int, height: int, detail: Detail.ValueType, max_pixels: int) -> ImagePlan:
         """The tower has one input size, so neither `detail` nor `max_pixels` changes anything."""
-        short, long, edge = min(width, height), max(width, height), self._shortest_edge
-        steps: tuple[Resize | Crop, ...]
-        if short < edge and long > short * _MAX_ENLARGED_ASPECT:
-            enlarge = Resize(self._size, self._size, self._resample)
-            steps = (Resize(width, height, self._resample), _middle(width, height, short), enlarge)
-        else:
-            scaled_long = int(edge * long / short)
-            width, height = (edge, scaled_long) if width <= height else (scaled_long, edge)
-            steps = (Resize(width, height, self._resample), _middle(width, height, self._size))
+        steps = middle_square(width, height, self._shortest_edge, self._size, self._resample)
         rows = self._side**2 + self.keeps_class_token
         return ImagePlan((self._image_token_id,) * rows, (PiecePlan(0, rows, steps),), (self._side,) * 2)
 
@@ -65,8 +53,3 @@ class Llava(VisionLanguageFamily, LlamaStyleFamily):
 
     def sample_piece_sizes(self) -> list[tuple[int, int]]:
         return [(self._size, self._size)]
-
-
-def _middle(width: int, height: int, size: int) -> Crop:
-    left, top = (width - size) // 2, (height - size) // 2
-    return Crop(left, top, left + size, top + size)

@@ -9,12 +9,14 @@ from intarsia_runtime.devices import DeviceProfile
 from intarsia_runtime.kernels.library import load_library
 from intarsia_runtime.kernels.program import Team
 from intarsia_runtime.kernels.targets import Target, best_target
-from intarsia_runtime.models.base import TowerFamily
-from intarsia_runtime.models.tower_layers import describe_tower
+from intarsia_runtime.models.text_tower import TextTower, Tower
+from intarsia_runtime.models.tower_layers import TextSpec, describe_tower
 from intarsia_vision.encoders.base import Embeddings, Encoder, Inputs
 from intarsia_vision.encoders.native import packing
-from intarsia_vision.encoders.native.forward import Forward, require_kernels
+from intarsia_vision.encoders.native.calls import require_kernels
+from intarsia_vision.encoders.native.forward import Forward
 from intarsia_vision.encoders.native.pieces import piece_of
+from intarsia_vision.encoders.native.text_forward import TextForward
 
 _KEPT_PATCHES = 1500  # a larger piece gives its buffers back, since making them is a tiny share of its time
 
@@ -26,9 +28,9 @@ class NativeEncoder(Encoder):
     max_batch = 1
 
     def __init__(
-        self, family: TowerFamily, settings: Settings, profile: DeviceProfile, target: Target | None = None
+        self, family: Tower, settings: Settings, profile: DeviceProfile, target: Target | None = None
     ) -> None:
-        spec = self._spec = describe_tower(family)
+        spec = self._spec = family.spec if isinstance(family, TextTower) else describe_tower(family)
         require_kernels(spec)
         self._library = load_library(settings.cache_dir, target or best_target())
         self.environment = (self._library.name,)
@@ -46,9 +48,13 @@ class NativeEncoder(Encoder):
             spec,
         )
         self._forward: Forward | None = None
+        if isinstance(family, TextTower):
+            self._text_forward = TextForward(self._library, family, self._weights)
         self._team = Team(self._library, settings.threads or allowed_cores())
 
     def run(self, inputs: Inputs) -> Embeddings:
+        if isinstance(self._spec, TextSpec):
+            return self._text_forward.run(self._team, inputs)[None]
         piece, forward = piece_of(self._spec.patches, inputs), self._forward
         if not (forward and forward.fits(piece)):
             forward = Forward(self._library, self._spec, self._weights, piece)

@@ -12,46 +12,60 @@ from intarsia_runtime.models.base import TowerFamily
 from intarsia_runtime.models.tower_layers import (
     Attention,
     Block,
+    ClassRow,
     GatedMlp,
     Linear,
     Merger,
     Mlp,
     Norm,
+    Probe,
     Resampler,
+    TextSpec,
     TowerSpec,
 )
+from intarsia_vision.encoders.base import Inputs
 from intarsia_vision.encoders.native.pieces import Piece
 
 # Abramowitz and Stegun's 7.1.26, highest power first. Its error is under 2e-7.
 _ERFC_TERMS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 
 
-class NumpyTower:
-    def __init__(self, family: TowerFamily, spec: TowerSpec, weights: TowerWeights) -> None:
-        self._spec, self._weights = spec, weights
-        self._mean, self._std = np.array([family.pixel_mean, family.pixel_std], np.float32)
+class NumpyLayers:
+    def __init__(self, weights: TowerWeights) -> None:
+        self._weights = weights
 
-    def encode(self, piece: Piece) -> FloatArray:
-        """[rows, width]."""
-        spec, norm, x = self._spec, self._weights.normalised, self._embed(piece)
-        slots: dict[int, FloatArray] = {}
+    def encode_texts(self, spec: TextSpec, pack: Inputs) -> FloatArray:
+        """[texts, width]."""
+        picks = zip(self._weights.token_tables(spec.tokens), pack["tokens"].T, strict=True)
+        x: FloatArray = np.sum([table[rows].astype(np.float32) for table, rows in picks], axis=0)
+        lengths = np.bincount(pack["owners"]).tolist()
         for layer in spec.layers:
-            match layer:
-                case Norm():
-                    x = norm(layer, x)
-                case Block():
-                    x = x + self._self_attention(layer.attention, norm(layer.attention_norm, x), piece)
-                    x = x + self._project(layer.mlp, norm(layer.mlp_norm, x))
-                case Merger():
-                    rows = norm(layer.norm, x.reshape(-1, layer.norm.size)) if layer.norm else x
-                    cells = rows.reshape(-1, spec.width * spec.patches.cell**2)
-                    slots[layer.slot] = self._project(layer.projection, cells)
-                case Resampler():
-                    slots[0] = self._resample(layer, x)
-                case _:
-                    assert_never(layer)
-        embedding = np.hstack([slots[slot] for slot in sorted(slots)])[spec.skipped_rows :]
-        return embedding if piece.cells is None else embedding[piece.cells]
+            x = (
+                self._weights.normalised(layer, x)
+                if isinstance(layer, Norm)
+                else self._block(layer, x, lengths)
+            )
+        return np.asarray(pack["shares"] @ x, np.float32)
+
+    def _block(
+        self, part: Block, x: FloatArray, segments: Sequence[int], angles: FloatArray | None = None
+    ) -> FloatArray:
+        norm = self._weights.normalised
+        if part.norms_after:
+            x = norm(part.attention_norm, x + self._self_attention(part.attention, x, segments, angles))
+            return norm(part.mlp_norm, x + self._project(part.mlp, x))
+        x = x + self._self_attention(part.attention, norm(part.attention_norm, x), segments, angles)
+        return x + self._project(part.mlp, norm(part.mlp_norm, x))
+
+    def _self_attention(
+        self, part: Attention, x: FloatArray, segments: Sequence[int], angles: FloatArray | None
+    ) -> FloatArray:
+        queries, keys, values = (self._project(each, x) for each in (part.query, part.key, part.value))
+        if part.rotary and angles is not None:
+            queries, keys = _rotate(queries, angles), _rotate(keys, angles)
+        ends = np.cumsum(segments[:-1], dtype=int)
+        split = zip(*(np.split(each, ends) for each in (queries, keys, values)), strict=True)
+        return self._project(part.out, np.vstack([_attend(part, segment) for segment in split]))
 
     def _project(self, part: Linear | Mlp | GatedMlp, x: FloatArray) -> FloatArray:
         match part:
@@ -65,6 +79,38 @@ class NumpyTower:
                 return self._project(part.down, gate * _sigmoid(gate) * self._project(part.up, x))
             case _:
                 assert_never(part)
+
+
+class NumpyTower(NumpyLayers):
+    def __init__(self, family: TowerFamily, spec: TowerSpec, weights: TowerWeights) -> None:
+        super().__init__(weights)
+        self._spec = spec
+        self._mean, self._std = np.array([family.pixel_mean, family.pixel_std], np.float32)
+
+    def encode(self, piece: Piece) -> FloatArray:
+        """[rows, width]."""
+        spec, norm, x = self._spec, self._weights.normalised, self._embed(piece)
+        slots: dict[int, FloatArray] = {}
+        for layer in spec.layers:
+            match layer:
+                case Norm():
+                    x = norm(layer, x)
+                case Block():
+                    x = self._block(layer, x, piece.windows if layer.attention.window else (), piece.angles)
+                case Merger():
+                    rows = norm(layer.norm, x.reshape(-1, layer.norm.size)) if layer.norm else x
+                    cells = rows.reshape(-1, spec.width * spec.patches.cell**2)
+                    slots[layer.slot] = self._project(layer.projection, cells)
+                case Resampler():
+                    slots[0] = self._resample(layer, x)
+                case Probe():
+                    slots[0] = self._probe(layer, x)
+                case ClassRow():
+                    slots[0] = self._project(layer.projection, norm(layer.norm, x[:1]))
+                case _:
+                    assert_never(layer)
+        embedding = np.hstack([slots[slot] for slot in sorted(slots)])[spec.skipped_rows :]
+        return embedding if piece.cells is None else embedding[piece.cells]
 
     def _embed(self, piece: Piece) -> FloatArray:
         patches = self._spec.patches
@@ -80,23 +126,25 @@ class NumpyTower:
             table = np.einsum("pc,pcw->pw", piece.corner_weights, table[piece.corners])
         return x + table
 
-    def _self_attention(self, part: Attention, x: FloatArray, piece: Piece) -> FloatArray:
-        queries, keys, values = (self._project(each, x) for each in (part.query, part.key, part.value))
-        if part.rotary and piece.angles is not None:
-            queries, keys = _rotate(queries, piece.angles), _rotate(keys, piece.angles)
-        ends = np.cumsum(piece.windows[:-1] if part.window else (), dtype=int)
-        windows = zip(*(np.split(each, ends) for each in (queries, keys, values)), strict=True)
-        return self._project(part.out, np.vstack([_attend(part.num_heads, window) for window in windows]))
-
     def _resample(self, part: Resampler, x: FloatArray) -> FloatArray:
         attention, norm = part.attention, self._weights.normalised
         x = norm(part.patch_norm, self._project(part.widen, x) if part.widen else x)
         keys = self._project(attention.key, x + self._weights.table(part.positions, x.shape[1]))
         mixed = _attend(
-            attention.num_heads,
+            attention,
             (self._weights.learned_queries(part), keys, self._project(attention.value, x)),
         )
         return self._project(part.projection, norm(part.norm, self._project(attention.out, mixed)))
+
+    def _probe(self, part: Probe, x: FloatArray) -> FloatArray:
+        attention, norm = part.attention, self._weights.normalised
+        keys, values = (
+            self._project(each, norm(part.patch_norm, x)) for each in (attention.key, attention.value)
+        )
+        pooled = self._project(
+            attention.out, _attend(attention, (self._weights.probe_query(part), keys, values))
+        )
+        return pooled + self._project(part.mlp, norm(part.norm, pooled))
 
 
 def _rotate(rows: FloatArray, angles: FloatArray) -> FloatArray:
@@ -105,10 +153,14 @@ def _rotate(rows: FloatArray, angles: FloatArray) -> FloatArray:
     return np.dstack([low * cos - high * sin, high * cos + low * sin]).reshape(rows.shape)
 
 
-def _attend(num_heads: int, queries_keys_values: Sequence[FloatArray]) -> FloatArray:
+def _attend(part: Attention, queries_keys_values: Sequence[FloatArray]) -> FloatArray:
     heads = []
-    for queries, keys, values in zip(*(np.hsplit(x, num_heads) for x in queries_keys_values), strict=True):
+    for queries, keys, values in zip(
+        *(np.hsplit(x, part.num_heads) for x in queries_keys_values), strict=True
+    ):
         scores = (queries / math.sqrt(keys.shape[1])) @ keys.T
+        if part.is_causal:
+            scores[np.triu_indices(len(scores), 1)] = -np.inf
         scores -= scores.max(1, keepdims=True)
         np.maximum(scores, -50, out=scores)  # smaller odds would be slow subnormals
         odds = np.exp(scores, out=scores)

@@ -13,8 +13,10 @@ from intarsia_runtime.checkpoints.tower_weights import Affine, TowerWeights
 from intarsia_runtime.kernels.formats import Matrix, block_type, groups_in, pack_bias, pack_weights, padded
 from intarsia_runtime.kernels.memory import Layout, create_arrays, map_arrays
 from intarsia_runtime.models.base import TowerFamily
+from intarsia_runtime.models.text_tower import TextTower, Tower
 from intarsia_runtime.models.tower_layers import (
     Block,
+    ClassRow,
     GatedMlp,
     Linear,
     Merger,
@@ -22,25 +24,28 @@ from intarsia_runtime.models.tower_layers import (
     Norm,
     Patches,
     Positions,
+    Probe,
     Resampler,
+    TextSpec,
+    Tokens,
+    TowerLayer,
     TowerSpec,
 )
 from intarsia_vision.encoders.base import sample_pixels, stack_inputs
 from intarsia_vision.encoders.checks import REFERENCE
-from intarsia_vision.encoders.native.numpy_tower import NumpyTower
+from intarsia_vision.encoders.native.numpy_tower import NumpyLayers, NumpyTower
 from intarsia_vision.encoders.native.pieces import piece_of
 
 _WEIGHTS_FILE = "weights.bin"
 MID_GREY = 127.5  # the caller subtracts this from each byte; the rest of the normalisation is in the weights
 
 # Each has one array. That of a `GatedMlp` alternates blocks of its gate and of `up`.
-Part: TypeAlias = Patches | Positions | Norm | Linear | GatedMlp
+Part: TypeAlias = Patches | Tokens | Positions | Probe | Norm | Linear | GatedMlp
 
 
 @dataclass(frozen=True)
 class _Source:
-    family: TowerFamily
-    spec: TowerSpec
+    family: Tower
     weights: TowerWeights
 
 
@@ -52,11 +57,16 @@ class _Entry:
     fill: Callable[[NDArray[Any], _Source], None]
 
 
-def build(folder: Path, family: TowerFamily, spec: TowerSpec) -> None:
-    source = _Source(family, spec, TowerWeights(family.checkpoint))
+def build(folder: Path, family: Tower, spec: TowerSpec | TextSpec) -> None:
+    source = _Source(family, TowerWeights(family.checkpoint))
     with create_arrays(folder / _WEIGHTS_FILE, _layout(spec)) as arrays:
         for entry, array in zip(_entries(spec), arrays.values(), strict=True):
             entry.fill(array, source)
+    if isinstance(family, TextTower):
+        embedding = NumpyLayers(source.weights).encode_texts(family.spec, family.sample_pack())
+        np.savez(folder / REFERENCE, embedding=embedding)
+        return
+    assert isinstance(spec, TowerSpec)
     pixels = sample_pixels(*family.sample_piece_sizes()[0], seed=1)
     piece = piece_of(spec.patches, stack_inputs(family, [pixels]))
     np.savez(
@@ -64,39 +74,56 @@ def build(folder: Path, family: TowerFamily, spec: TowerSpec) -> None:
     )
 
 
-def load(folder: Path, spec: TowerSpec) -> dict[Part, NDArray[Any]]:
+def load(folder: Path, spec: TowerSpec | TextSpec) -> dict[Part, NDArray[Any]]:
     arrays = map_arrays(folder / _WEIGHTS_FILE, _layout(spec))
     return {entry.part: array for entry, array in zip(_entries(spec), arrays.values(), strict=True)}
 
 
-def _layout(spec: TowerSpec) -> Layout:
+def _layout(spec: TowerSpec | TextSpec) -> Layout:
     return {str(index): (entry.dtype, entry.shape) for index, entry in enumerate(_entries(spec))}
 
 
-def _entries(spec: TowerSpec) -> Iterator[_Entry]:
+def _entries(spec: TowerSpec | TextSpec) -> Iterator[_Entry]:
     """In the order in which a pass reads them."""
-    patches, width = spec.patches, spec.width
-    if positions := patches.positions:
-        rows = (positions.stretched_to or positions.side) ** 2 + bool(patches.class_token)
-        yield _table(positions, rows, width, _positions)
-    yield _Entry(patches, block_type(patches.linear.inputs), (groups_in(width),), _fill_patches)
+    yield from [_tokens(spec.tokens)] if isinstance(spec, TextSpec) else _patches(spec.patches)
     for layer in spec.layers:
-        match layer:
-            case Norm():
-                yield _norm(layer)
-            case Block(attention=attention):
-                yield _norm(layer.attention_norm)
-                yield from map(_matrix, (attention.query, attention.key, attention.value, attention.out))
-                yield _norm(layer.mlp_norm)
-                yield from _projection(layer.mlp)
-            case Merger():
-                if layer.norm:
-                    yield _norm(layer.norm, layer.norm.size // width)
-                yield from _projection(layer.projection, patches.cell**2)
-            case Resampler():
-                yield from _resampler(layer)
-            case _:
-                assert_never(layer)
+        yield from _layer(layer, spec.width, 1 if isinstance(spec, TextSpec) else spec.patches.cell)
+
+
+def _layer(layer: TowerLayer, width: int, cell: int) -> Iterator[_Entry]:
+    match layer:
+        case Norm():
+            yield _norm(layer)
+        case Block(attention=attention):
+            yield _norm(layer.attention_norm)
+            yield from map(_matrix, (attention.query, attention.key, attention.value, attention.out))
+            yield _norm(layer.mlp_norm)
+            yield from _projection(layer.mlp)
+        case Merger():
+            if layer.norm:
+                yield _norm(layer.norm, layer.norm.size // width)
+            yield from _projection(layer.projection, cell**2)
+        case Resampler():
+            yield from _resampler(layer)
+        case Probe(attention=attention):
+            yield _table(layer, 1, width, lambda source: source.weights.probe_query(layer))
+            yield from map(_norm, (layer.patch_norm, layer.norm))
+            yield from map(_matrix, (attention.key, attention.value, attention.out))
+            yield from _projection(layer.mlp)
+        case ClassRow():
+            yield from (_norm(layer.norm), _matrix(layer.projection))
+        case _:
+            assert_never(layer)
+
+
+def _tokens(part: Tokens) -> _Entry:
+    """Its three tables, one below another."""
+
+    def fill(array: NDArray[np.float16], source: _Source) -> None:
+        np.concatenate(source.weights.token_tables(part), out=array[:, : part.width], casting="unsafe")
+
+    rows = part.vocab_size + part.num_positions + part.num_types
+    return _Entry(part, np.dtype(np.float16), (rows, padded(part.width)), fill)
 
 
 def _projection(part: Linear | Mlp | GatedMlp, runs: int = 1) -> list[_Entry]:
@@ -151,7 +178,7 @@ def _norm(part: Norm, runs: int = 1) -> _Entry:
     return _Entry(part, np.dtype(np.float32), (2, runs * padded(part.size // runs)), fill)
 
 
-def _table(part: Positions, rows: int, width: int, values: Callable[[_Source], FloatArray]) -> _Entry:
+def _table(part: Positions | Probe, rows: int, width: int, values: Callable[[_Source], FloatArray]) -> _Entry:
     def fill(array: FloatArray, source: _Source) -> None:
         array[:, :width] = values(source)
 
@@ -164,21 +191,26 @@ def _spread(rows: FloatArray, runs: int) -> FloatArray:
     return np.pad(rows.reshape(-1, size), ((0, 0), (0, padded(size) - size))).reshape(len(rows), -1)
 
 
-def _patch_filters(source: _Source) -> Affine:
-    filters, bias = source.weights.convolution(source.spec.patches)
-    mean, std = 255 * np.array([source.family.pixel_mean, source.family.pixel_std], np.float32)
-    filters = filters / std
-    return filters.reshape(len(bias), -1), bias + (filters * (MID_GREY - mean)).sum(axis=(1, 2))
+def _patches(part: Patches) -> Iterator[_Entry]:
+    def filters_and_bias(source: _Source) -> Affine:
+        assert isinstance(source.family, TowerFamily)
+        filters, bias = source.weights.convolution(part)
+        mean, std = 255 * np.array([source.family.pixel_mean, source.family.pixel_std], np.float32)
+        filters = filters / std
+        return filters.reshape(len(bias), -1), bias + (filters * (MID_GREY - mean)).sum(axis=(1, 2))
 
+    def fill(blocks: Matrix, source: _Source) -> None:
+        filters, bias = filters_and_bias(source)
+        pack_weights(blocks, filters)
+        pack_bias(blocks, bias)
 
-def _fill_patches(blocks: Matrix, source: _Source) -> None:
-    filters, bias = _patch_filters(source)
-    pack_weights(blocks, filters)
-    pack_bias(blocks, bias)
+    def positions(source: _Source) -> FloatArray:
+        table = source.weights.positions(part)
+        if part.class_token:  # its row goes through the patches' product too, as zeros
+            table[0] -= filters_and_bias(source)[1]
+        return table
 
-
-def _positions(source: _Source) -> FloatArray:
-    table = source.weights.positions(source.spec.patches)
-    if source.spec.patches.class_token:  # its row goes through the patches' product too, as zeros
-        table[0] -= _patch_filters(source)[1]
-    return table
+    if table := part.positions:
+        rows = (table.stretched_to or table.side) ** 2 + bool(part.class_token)
+        yield _table(table, rows, part.linear.outputs, positions)
+    yield _Entry(part, block_type(part.linear.inputs), (groups_in(part.linear.outputs),), fill)

@@ -1,0 +1,1 @@
+"""BERT and XLM-RoBERTa, as embedders and as cross-encoders."""
