@@ -57,7 +57,8 @@ def run_convert(options: DocumentOptions, settings: Settings) -> int:
     say(
         f"Files in {options.out}: {len(files) - num_failed:,} converted, {num_failed:,} failed. "
         f"Pages: {pages.total:,} in all, {pages.total - pages.resumed:,} read in this run, "
-        f"{num_faults:,} cut, looped or unreadable, {num_doubts:,} at odds with their text layer"
+        f"{num_faults:,} cut, looped or unreadable, {num_doubts:,} with marked doubts, "
+        f"{sum(len(file.unchecked) for file in files):,} with no text layer to check against"
     )
     if pages.failed or pages.cut:
         say("--retry-failed reads again the pages that failed or were cut")

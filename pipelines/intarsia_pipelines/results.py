@@ -1,7 +1,7 @@
 """What the pipelines hand to their callers."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,8 @@ class Converted:
     path: Path | None  # of the output; None if there is an error
     error: str
     faults: dict[int, str]  # by page: why it may not be whole
-    doubts: dict[int, list[str]]  # by page: where the model and the text layer disagree
+    doubts: dict[int, list[str]]  # by page: what a person should check
+    unchecked: list[int] = field(default_factory=list)  # the pages that have no sound text layer
 
 
 @dataclass(frozen=True)

@@ -150,7 +150,8 @@ def test_convert_has_the_models_prompt_the_text_layer_and_the_stop_of_a_loop(red
     answers = {True: f"<text>{line_box(0)}The total is 1850 crowns</text>", False: Endless("again " * 900)}
     with ScriptedWorker(redis_url).running() as worker, gateway_of(redis_url) as gateway:
         worker.answer = lambda asked: answers["total" in asked.layer]
-        assert run_convert(Options((str(tmp_path / "a.pdf"),), tmp_path / "out"), through(gateway)) == 3
+        options = Options((str(tmp_path / "a.pdf"),), tmp_path / "out", read="model")
+        assert run_convert(options, through(gateway)) == 3
         wait_until(lambda: any(asked.was_cancelled for asked in worker.asked))
     summary = capsys.readouterr().err
     assert "numbers that the text layer lacks: 1850" in summary and "page 2: the model looped" in summary

@@ -62,20 +62,26 @@ def test_the_manuals_example_of_catalogue_on_a_stack_of_its_own(tmp_path, monkey
 
 def test_closing_cancels_the_rest_and_the_same_call_resumes(worker):
     threads, seen = set(), []
-    results = convert("papers", "out", on_progress=lambda _: threads.add(threading.current_thread()))
+    results = convert(
+        "papers", "out", read="model", on_progress=lambda _: threads.add(threading.current_thread())
+    )
     assert "The first paper" in next(results).path.read_text()
     wait_until(lambda: len(worker.asked) == 2)
     results.close()
     wait_until(lambda: any(asked.was_cancelled for asked in worker.asked))
     worker.answer = lambda asked: asked.layer
-    assert [file.path.name for file in convert("papers", "out", on_progress=seen.append)] == ["a.md", "b.md"]
+    assert [file.path.name for file in convert("papers", "out", read="model", on_progress=seen.append)] == [
+        "a.md",
+        "b.md",
+    ]
     assert (len(worker.asked), seen[0].done, seen[-1].done, seen[-1].resumed) == (3, 1, 2, 1)
     assert threads == {threading.current_thread()}
 
 
 @pytest.mark.parametrize(("ending", "status"), [("input()", 0), ("list(results)", -signal.SIGINT)])
 def test_a_program_that_ends_or_gets_ctrl_c_leaves_no_job_running(worker, ending, status):
-    code = f"import intarsia_pipelines as p; print(next(results := p.convert('papers', 'out'))); {ending}"
+    code = "import intarsia_pipelines as p; results = p.convert('papers', 'out', read='model')"
+    code += f"; print(next(results)); {ending}"
     pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
     with subprocess.Popen([sys.executable, "-uc", code], **pipes) as program:
         try:

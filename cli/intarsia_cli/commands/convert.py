@@ -29,12 +29,18 @@ _SHOWN = (HardwareSettings, *FLEET_FLAGS, "workers", "encoders", "log_level")
     type=click.Choice(["md", "html", "json", "doctags"]),
     help="Default: md. html shows each page beside what was read from it.",
 )
+@click.option(
+    "--read",
+    type=click.Choice(["auto", "model"]),
+    help="auto, the default, copies the words and asks the model only about what is hard. "
+    "model sends it every page whole.",
+)
 @click.option("--pages", callback=check_pages, help="Pages of each file, such as 1-3,7. Default: all.")
 @click.option("--dpi", type=click.IntRange(1, 2**16), help="PDF resolution. Default: 144.")
-@click.option("--prompt", help="What to ask about each page. Default: the model's own prompt.")
+@click.option("--prompt", help="What to ask about each page. It implies --read model.")
 @click.option("--max-tokens", type=click.IntRange(1, 2**31), help="The longest answer. Default: 8192.")
 @click.option("--retry-failed", is_flag=True, help="Read again the pages that failed or were cut.")
-@click.option("--overwrite", is_flag=True, help="Replace files that were edited, or that others wrote.")
+@click.option("--overwrite", is_flag=True, help="Replace edited files, and read anew what 0.2 read.")
 @click.option("--window", type=click.IntRange(min=1), help="Pages in flight. Default: 8 for a CPU worker.")
 def convert(settings: Settings, **given: Any) -> int:
     """Turn PDFs, scans and photos of pages into Markdown.

@@ -7,7 +7,7 @@ import html
 import re
 from dataclasses import dataclass
 
-from intarsia_pipelines.documents.doctags import BULLET, CELL, LOCATION, ROW_END, boxes_in, trimmed
+from intarsia_pipelines.documents.model.doctags import BULLET, CELL, LOCATION, ROW_END, boxes_in, trimmed
 
 _BLOCKS = (
     {"title": "h1", "formula": "pre", "code": "pre"}

@@ -2,6 +2,8 @@
 
 import sys
 import unicodedata
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
@@ -9,7 +11,6 @@ from pathlib import Path
 from intarsia.errors import ImageError, InvalidRequest
 from intarsia_media.pages import parse_pages, select_pages
 from intarsia_pipelines.documents.options import Options
-from intarsia_pipelines.documents.pages import Pages
 from intarsia_pipelines.runs.files import hash_of, stamp_of
 from intarsia_pipelines.runs.folders import matching_rows
 from intarsia_pipelines.runs.journal import Journal
@@ -29,6 +30,8 @@ class Document:
     stamp: str = ""
     content_hash: str = ""
     pages: list[int] = field(default_factory=list)  # [0] for a single picture
+    num_pages: int = 0
+    replaced: tuple[str, int] | None = None  # the hash and the number of pages of what was at its path before
     error: str = ""
     positions: range = range(0)  # of its pages in the journal
 
@@ -38,7 +41,9 @@ class Document:
         return self.path
 
 
-def find_documents(options: Options, page_ranges: str, pages: Pages, journal: Journal) -> list[Document]:
+def find_documents(
+    options: Options, page_ranges: str, count_pages: Callable[[Path], int], journal: Journal
+) -> list[Document]:
     if urls := list(filter(is_url, options.inputs)):
         raise InvalidRequest(f"{urls[0][:200]} is a URL; download it, and name the file")
     out, found = options.out.resolve(), {}
@@ -52,7 +57,7 @@ def find_documents(options: Options, page_ranges: str, pages: Pages, journal: Jo
     for number, document in enumerate(documents, 1):
         document.number = number
         try:
-            num_pages = _survey(document, pages, journal)
+            num_pages = document.num_pages = _survey(document, count_pages, journal)
             document.pages = sorted(set(select_pages(ranges, num_pages, sys.maxsize))) if num_pages else [0]
         except ImageError as error:
             document.error = error.message
@@ -63,14 +68,15 @@ def find_documents(options: Options, page_ranges: str, pages: Pages, journal: Jo
     return documents
 
 
-def _survey(document: Document, pages: Pages, journal: Journal) -> int:
+def _survey(document: Document, count_pages: Callable[[Path], int], journal: Journal) -> int:
     """Its number of pages. A file that has not changed since the last run is not opened."""
     if not document.path.is_file():  # opening a pipe would wait for ever
         raise ImageError("it is not a file")
     fact, document.stamp = f"file:{document.path.as_uri()}", stamp_of(document.path)
     known = journal.get(fact)
     if not known or known[0] != document.stamp:
-        known = [document.stamp, hash_of(document.path), pages.count(document.path)]
+        old, known = known, [document.stamp, hash_of(document.path), count_pages(document.path)]
+        document.replaced = (old[1], old[2]) if old and old[1] != known[1] else None
         journal.set(fact, known)
     document.content_hash = known[1]
     return int(known[2])
@@ -80,8 +86,7 @@ def _name(documents: list[Document], journal: Journal) -> None:
     """A name stays with the file that first took it, in later runs too. Others get NAME-2 and so on."""
 
     def take(document: Document, name: str) -> bool:
-        # Names that differ only in case or accents' encoding are one file on macOS and Windows.
-        fact = "name:" + ascii(unicodedata.normalize("NFC", name).casefold())
+        fact = _name_fact(name)
         path, content_hash = journal.get(fact, (str(document.path), ""))
         has_moved = content_hash == document.content_hash and not stamp_of(Path(path))
         if path != str(document.path) and not has_moved:
@@ -90,9 +95,35 @@ def _name(documents: list[Document], journal: Journal) -> None:
         document.name = name
         return True
 
-    with journal.transaction():
-        for document in [each for each in documents if not take(each, _stem(each))]:
-            next(number for number in count(2) if take(document, f"{_stem(document)}-{number}"))
+    waiting: dict[str, list[Document]] = defaultdict(list)  # by stem
+    for document in documents:
+        if not take(document, _stem(document)):
+            waiting[_name_fact(_stem(document))].append(document)
+    for namesakes in waiting.values():
+        # One pass over the numbers in use finds the files that had them, even if they have moved.
+        stem = _stem(namesakes[0])
+        by_path = {str(each.path): each for each in namesakes}
+        by_hash: dict[str, list[Document]] = defaultdict(list)
+        for document in reversed(namesakes):
+            by_hash[document.content_hash].append(document)
+        number = 2
+        while held := journal.get(_name_fact(f"{stem}-{number}")):
+            alike = by_hash[held[1]]
+            while alike and alike[-1].name:
+                alike.pop()
+            owner = by_path.get(held[0]) or (alike[-1] if alike else None)
+            if owner and not owner.name:
+                take(owner, f"{_stem(owner)}-{number}")
+            number += 1
+        free = count(number)
+        for document in namesakes:
+            while not document.name:
+                take(document, f"{_stem(document)}-{next(free)}")
+
+
+def _name_fact(name: str) -> str:
+    # Names that differ only in case or accents' encoding are one file on macOS and Windows.
+    return "name:" + ascii(unicodedata.normalize("NFC", name).casefold())
 
 
 def _stem(document: Document) -> str:

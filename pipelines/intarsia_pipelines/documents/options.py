@@ -14,6 +14,7 @@ class Options:
     inputs: tuple[str, ...]
     out: Path
     to: Literal["md", "html", "json", "doctags"] = "md"
+    read: Literal["auto", "model"] | None = None
     pages: PageRanges = ""
     dpi: Dpi = 0
     prompt: str = ""
@@ -21,3 +22,8 @@ class Options:
     retry_failed: bool = False
     overwrite: bool = False
     window: Count | None = None
+
+    @property
+    def reads_by_model(self) -> bool:
+        """Whether every page goes whole to the model. A prompt is of use only then."""
+        return self.read == "model" if self.read else bool(self.prompt)

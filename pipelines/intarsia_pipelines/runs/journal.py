@@ -81,8 +81,7 @@ class Journal:
         self._database.executescript(_STAGE)
         with self.transaction():
             for row in rows:
-                text = json.dumps([row.cells, row.image, row.page, row.request, row.error])
-                digest = hashlib.sha256(text.encode()).hexdigest()[:32]
+                text, digest = _spelt(row)
                 whole.update(digest.encode())
                 self.num_rows += 1
                 self._database.execute(
@@ -116,12 +115,32 @@ class Journal:
     def forget_row(self, key: str) -> None:
         self._database.execute("DELETE FROM answers WHERE row_key = ?", (key,))
 
+    def knows(self, row: Row) -> bool:
+        """Whether its first copy has an answer, staged or not."""
+        query = "SELECT 1 FROM answers WHERE row_key = ?"
+        return bool(self._database.execute(query, (first_key(row),)).fetchall())
+
+    def scrub(self) -> None:
+        """Leaves nothing that was forgotten in the file's free pages, or in its write-ahead log."""
+        self._database.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE);")
+
     def forget_failed(self, and_cut: bool) -> None:
         query = "DELETE FROM answers WHERE error != '' OR (? AND finish_reason = 'length')"
         self._database.execute(query, (and_cut,))
 
     def forget_all(self) -> None:
         self._database.execute("DELETE FROM answers")
+
+
+def first_key(row: Row) -> str:
+    """The key of its first copy."""
+    return f"{_spelt(row)[1]}-1"
+
+
+def _spelt(row: Row) -> tuple[str, str]:
+    """As JSON, and the digest of that."""
+    text = json.dumps([row.cells, row.image, row.page, row.request, row.error])
+    return text, hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def journal_path(out: Path) -> Path:

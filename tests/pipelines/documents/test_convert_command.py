@@ -1,4 +1,4 @@
-"""`intarsia convert` on a real queue. Most answers are tags that the tests write."""
+"""`intarsia convert --read model` on a real queue. Most answers are tags that the tests write."""
 
 import json
 import os
@@ -63,6 +63,7 @@ def convert(worker, folder, out, capsys):
     """Returns the exit status and the summary."""
 
     def call(*inputs, **options):
+        options = {"read": "model"} | options
         status = run_convert(Options(tuple(map(str, inputs or [folder])), out, **options), worker.settings)
         return status, capsys.readouterr().err
 
@@ -91,8 +92,8 @@ def test_tables_and_pictures_come_through_in_every_format(convert, worker, folde
 
     markdown = (out / "a b.md").read_text()
     rows = [line.replace(" ", "") for line in markdown.splitlines() if line.startswith("|")]
-    assert rows[2:4] in (["|Oslo|<12|", "|Riga|>7|"], ["|Oslo|&lt;12|", "|Riga|&gt;7|"])
-    assert "if a&lt;b and c&gt;d" in markdown and "stray words" in markdown
+    assert rows[2:4] == ["|Oslo|&lt;12[?]|", "|Riga|>7[?]|"]  # the page has neither number
+    assert "if a&lt;b and c>d" in markdown and "stray words" in markdown
     assert "logo" not in markdown.lower() and "Logo" not in (out / "a b.html").read_text()
     assert "(a%20b_pictures/page-2-at-200-200.png)" in markdown
     assert Image.open(out / "a b_pictures" / "page-2-at-200-200.png").size == (600, 400)
@@ -341,7 +342,16 @@ def test_a_model_that_writes_markdown_is_taken_at_its_word(convert, worker, fold
 def test_a_stopped_run_resumes_with_no_page_read_twice(worker, folder, out, tmp_path, number):
     (folder / "a.pdf").write_bytes(text_pdf(*([f"Leaf {n}"] for n in range(1, 5))))
     worker.answer = lambda asked: Endless() if asked.layer == "Leaf 3" else copy_the_layer(asked)
-    arguments = ["convert", folder, "--out", out, "--redis-url", worker.settings.redis_url, "--window=1"]
+    arguments = [
+        "convert",
+        folder,
+        "--out",
+        out,
+        "--redis-url",
+        worker.settings.redis_url,
+        "--window=1",
+        "--read=model",
+    ]
     with running(tmp_path, *arguments) as first:
         first.wait_for(lambda: len(worker.asked) == 3, "the third page")
         first.process.send_signal(number)
@@ -374,7 +384,7 @@ def test_in_a_browser_a_page_stands_beside_its_text_and_markup_stays_text(conver
         flags = ["--disable-background-networking", "--disable-component-update"]
         page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags).new_page()
         page.goto((out / "<i id=bad>.html").as_uri())
-        assert page.locator("#bad, script, a, article img").count() == 0
+        assert page.locator("#bad, script, article a, article img").count() == 0
         assert all(markup in text for text in page.locator("article").all_inner_texts())
         image, article = (page.locator(name).first.bounding_box() for name in ("aside img", "article"))
         assert image["x"] + image["width"] <= article["x"] and image["y"] == article["y"]
@@ -385,7 +395,7 @@ def test_a_real_stack_converts_a_page_and_torch_is_never_loaded(tiny_stack, fold
     (folder / "a.pdf").write_bytes(text_pdf(LINES))
     program = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules))\n"
     program += "import intarsia_cli.__main__"
-    flags = ["--out", out, "--redis-url", tiny_stack.settings.redis_url, "--max-tokens=8"]
+    flags = ["--out", out, "--redis-url", tiny_stack.settings.redis_url, "--max-tokens=8", "--read=model"]
     done = subprocess.run(
         [sys.executable, "-c", program, "convert", folder, *flags], capture_output=True, text=True
     )

@@ -5,11 +5,11 @@ import random
 import pytest
 from PIL import Image
 
-from intarsia_media.pdf import Word
-from intarsia_pipelines.documents import doctags
-from intarsia_pipelines.documents.loops import LoopWatch
-from intarsia_pipelines.documents.pages import Page
-from intarsia_pipelines.documents.parsing import parse
+from intarsia_pipelines.documents.model import doctags
+from intarsia_pipelines.documents.model.doctags import Word
+from intarsia_pipelines.documents.model.loops import LoopWatch
+from intarsia_pipelines.documents.model.pages import Page
+from intarsia_pipelines.documents.model.parsing import parse
 
 GOOD = "<doctag><text><loc_50><loc_20><loc_450><loc_40>A first paragraph.</text>\n"
 TABLE = "<otsl><loc_50><loc_50><loc_450><loc_{}><ched>Name<ched>A<ched>B<ched>C<nl>"

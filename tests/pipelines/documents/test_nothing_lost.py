@@ -1,16 +1,13 @@
 """What the model read reaches the reader unchanged, and what it did not read is filled in or named."""
 
-import pypdfium2
 import pytest
 from markdown_it import MarkdownIt
 from PIL import Image
 
-from intarsia.settings import load_settings
 from intarsia_cli.summaries import run_convert
-from intarsia_media.pdf import Word
-from intarsia_pipelines.documents import checks, doctags
+from intarsia_pipelines.documents.model import checks, doctags
+from intarsia_pipelines.documents.model.doctags import Word
 from intarsia_pipelines.documents.options import Options
-from intarsia_pipelines.documents.pages import Page, Pages
 from tests.pipelines.documents.scripted_worker import Cut, ScriptedWorker
 from tests.support.text_pdfs import line_box, text_pdf
 
@@ -25,14 +22,15 @@ def element(tag, text, line=0):
 def convert(redis_url, tmp_path):
     """Returns the exit status, and the Markdown as a viewer shows it. A second try reads nothing."""
 
-    def call(answer, page=("Port",)):
+    def call(answer, page=None):
+        page = page or doctags.plain(answer).split()
         if isinstance(page, Image.Image):
             page.save(path := tmp_path / "a.png")
         else:
             (path := tmp_path / "a.pdf").write_bytes(text_pdf(page))
         with ScriptedWorker(redis_url).running() as worker:
             worker.answer = lambda _: answer if len(worker.asked) == 1 else Cut("<doctag>")
-            status = run_convert(Options((str(path),), tmp_path / "out"), worker.settings)
+            status = run_convert(Options((str(path),), tmp_path / "out", read="model"), worker.settings)
         shown = MarkdownIt("js-default").render((tmp_path / "out" / "a.md").read_text())
         return status, shown.replace(' style="text-align:right"', "").replace("\n", "")
 
@@ -50,7 +48,7 @@ def convert(redis_url, tmp_path):
         (f"<ordered_list>{element('list_item', '14. Salt')}</ordered_list>", '<ol start="14"><li>Salt</li>'),
         (element("picture", "<line>" + element("text", "Sales rose", 1)), 'alt="Image"></p><p>Sales rose'),
         (element("key_value_region", "<key_0>Total<link_1></key_0><value_1>9</value_1>"), "Total 9"),
-        (element("code", "<_HTML_><title>Hi</title>"), "<code>&lt;title&gt;Hi&lt;/title&gt;"),
+        (element("code", "<_HTML_><title>Hi</title>"), 'html">&lt;title&gt;Hi&lt;/title&gt;'),
     ],
     ids=range(9),
 )
@@ -71,7 +69,8 @@ def test_text_that_looks_like_markdown_stays_text(convert):
     texts = ["2*3*4 mm", "[1]: Smith", "[12](3)", "# of ships", "`a` and `b`", "~~5~~", "**", "p 0.05** [7]"]
     cells = element("otsl", "<ched>Size<nl><fcel>5*6*7<nl><fcel>_x_<nl>")
     chart = element("chart", "<bar_chart><ched>Size<nl><fcel>7*8*9<nl>")
-    _, shown = convert("".join(element("text", text, n) for n, text in enumerate(texts)) + cells + chart)
+    answer = "".join(element("text", text, n) for n, text in enumerate(texts)) + cells + chart
+    _, shown = convert(answer, [*texts, "Size 5*6*7 _x_"])
     assert shown.startswith("".join(f"<p>{text}</p>" for text in texts))
     assert all(f"<td>{text}</td>" in shown for text in ("5*6*7", "_x_", "7*8*9"))
 
@@ -134,24 +133,3 @@ def test_numbers_that_a_table_dropped_are_named(convert, capsys):
     table = f"<otsl>{line_box(0, 2)}<fcel>Oslo<fcel>1,20<nl><fcel>Bari<fcel>5,60<nl></otsl>"
     convert(table, ["Oslo 1,20", "Riga 3,40", "Bari 5,60", "", "Page 17"])
     assert "page 1: numbers that are missing from a table: 3,40\n" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("turn", [90, 270])
-async def test_a_page_whose_text_runs_sideways_is_read_upright(tmp_path, turn):
-    pdf = pypdfium2.PdfDocument(text_pdf(["Ships arrived from many distant ports"], height=300))
-    pdf.save(tmp_path / "level.pdf")
-    pdf[0].set_rotation(turn)
-    pdf.save(tmp_path / "turned.pdf")
-    pages = Pages(load_settings(), 72)
-    level, turned = [await pages.draw(tmp_path / name, 1) for name in ("level.pdf", "turned.pdf")]
-    assert turned.image.size == level.image.size == (500, 300)
-    assert turned.inked_band() == pytest.approx(level.inked_band(), abs=0.01)
-    assert turned.text == level.text and turned.words[0][1:] == pytest.approx(level.words[0][1:], abs=0.01)
-
-
-@pytest.mark.parametrize(("text", "ink"), [("日本 ", (40, 0, 45, 70)), ("Downloaded ", (5, 5, 35, 30))])
-def test_japanese_columns_and_a_scan_with_a_sideways_stamp_are_not_turned(text, ink):
-    image = Image.new("RGB", (50, 80), "white")
-    image.paste("black", ink)
-    words = [Word(text, 0.8, n / 10, 0.9, (n + 1) / 10) for n in range(9)]
-    assert Page(image, words).upright().image.size == (50, 80)

@@ -48,5 +48,6 @@ def test_doclings_requests_get_tags_and_the_text_layer_changes_no_token(stack):
 
 def test_convert_gives_the_pages_text(stack, tmp_path):
     (tmp_path / "note.pdf").write_bytes(PDF)
-    assert run_convert(Options((str(tmp_path / "note.pdf"),), tmp_path), stack.settings) == 0
+    options = Options((str(tmp_path / "note.pdf"),), tmp_path, read="model")
+    assert run_convert(options, stack.settings) == 0
     assert (tmp_path / "note.md").read_text().split() == " ".join(LINES).split()

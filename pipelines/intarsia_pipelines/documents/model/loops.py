@@ -3,10 +3,10 @@
 The evidence is the text layer, the ink in an element's box, and how much fits in that box.
 """
 
-from intarsia_pipelines.documents import doctags
-from intarsia_pipelines.documents.checks import count_words
-from intarsia_pipelines.documents.doctags import CELL, GRID, ROW_END, Element
-from intarsia_pipelines.documents.pages import Page
+from intarsia_pipelines.documents.model import doctags
+from intarsia_pipelines.documents.model.checks import count_words
+from intarsia_pipelines.documents.model.doctags import CELL, GRID, ROW_END, Element
+from intarsia_pipelines.documents.model.pages import Page
 
 CHECK_EVERY = 64  # characters; at fixed places, so that how the stream is cut changes nothing
 MIN_COPIES = 4

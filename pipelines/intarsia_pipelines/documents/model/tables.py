@@ -2,10 +2,9 @@
 
 from collections import defaultdict
 
-from intarsia_media.pdf import Word
-from intarsia_pipelines.documents import doctags
-from intarsia_pipelines.documents.checks import count_words, numbers_lacking
-from intarsia_pipelines.documents.doctags import CELL, ROW_END, Element
+from intarsia_pipelines.documents.model import doctags
+from intarsia_pipelines.documents.model.checks import count_words, numbers_lacking
+from intarsia_pipelines.documents.model.doctags import CELL, ROW_END, Element, Word
 
 MIN_ROWS = 2  # one alone is more often a heading, or a cell that spans rows
 _MARGIN = 0.01

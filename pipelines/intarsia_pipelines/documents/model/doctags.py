@@ -4,8 +4,6 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from intarsia_media.pdf import Word
-
 GRID = 500  # a coordinate runs from 0 to this across the page, and down it
 LOCATION = re.compile(r"<loc_(\d{1,9})>")
 CELL = re.compile("<(?:[felux]cel|ched|rhed|srow)>")
@@ -18,6 +16,16 @@ _TAG = re.compile(r"</?[A-Za-z_][\w+#]*>")
 _BOX = re.compile(LOCATION.pattern * 4)
 _ELEMENT = re.compile(r"<(?!loc_)(\w+)>(?=<loc_).*?(?:(</\1>)|\Z)", re.DOTALL)
 _LIST = re.compile("<(/?)((?:un)?ordered_list)>")
+
+
+class Word(NamedTuple):
+    """Of the page, with its box in shares of the picture that the model sees."""
+
+    text: str  # with the space or line break that follows it
+    left: float
+    top: float
+    right: float
+    bottom: float
 
 
 class Box(NamedTuple):

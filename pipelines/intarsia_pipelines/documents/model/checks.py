@@ -5,13 +5,13 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 
-from intarsia_media.pdf import Word
-from intarsia_pipelines.documents import doctags
-from intarsia_pipelines.documents.doctags import Box
+from intarsia_pipelines.documents.model import doctags
+from intarsia_pipelines.documents.model.doctags import Box, Word
 
 MUCH_SHARE = 0.2
 MUCH_WORDS = 5
 MAX_ODD_NUMBERS = 100
+_INVENTED = 0.05
 _WHOLE_PAGE_SHARE = 0.7
 _SAMPLE = 12  # letters in a row, which seldom agree by chance
 
@@ -42,6 +42,15 @@ def compare(answer: str, is_doctags: bool, layer: list[Word]) -> tuple[list[str]
     return odd_numbers, num_missing / wanted.total() if is_much else 0
 
 
+def invented_share(answer: str, layer: list[Word]) -> float:
+    """Of the answer's words, those that the page lacks, if they are many."""
+    for element in doctags.elements(answer):
+        answer = answer.replace(element.text, " ") if element.tag in _NOT_COPIED else answer
+    written, letters = count_words(doctags.plain(answer)), _letters("".join(word.text for word in layer))
+    num_lacking = sum(count for word, count in written.items() if word not in letters)
+    return num_lacking / written.total() if num_lacking >= max(MUCH_WORDS, _INVENTED * written.total()) else 0
+
+
 def numbers_lacking(text: str, other: str) -> list[str]:
     """Those of the text that the other lacks."""
     text, other = (unicodedata.normalize("NFKC", each) for each in (text, other))
@@ -69,9 +78,7 @@ def unread_text(answer: str, is_doctags: bool, layer: list[Word]) -> str:
             used.update(set(found))
             numbers -= wanted
             blocks.append([])
-        elif (above := blocks[-1]) and abs(line[0].top - above[-1].bottom) < (
-            line[0].bottom - line[0].top
-        ) / 2:
+        elif (above := blocks[-1]) and abs(line[0].top - above[-1].bottom) < line[0].bottom - line[0].top:
             above += line
         else:
             blocks.append(line)

@@ -13,8 +13,8 @@ from docling_core.types.doc.labels import DocItemLabel, GroupLabel, PictureClass
 from docling_core.types.doc.tokens import DocumentToken, TableToken
 from PIL import Image
 
-from intarsia_pipelines.documents import doctags
-from intarsia_pipelines.documents.pages import MAX_SIDE
+from intarsia_pipelines.documents.model import doctags
+from intarsia_pipelines.documents.model.pages import MAX_SIDE
 
 _LEAST_SIDE = 2 * doctags.GRID  # the parser fails on a box of less than a pixel
 _NAMES = {

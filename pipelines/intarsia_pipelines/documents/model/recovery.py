@@ -5,9 +5,9 @@ import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from intarsia_pipelines.documents import checks, doctags, tables
-from intarsia_pipelines.documents.doctags import Box
-from intarsia_pipelines.documents.pages import WHOLE_PAGE, Page
+from intarsia_pipelines.documents.model import checks, doctags, tables
+from intarsia_pipelines.documents.model.doctags import Box
+from intarsia_pipelines.documents.model.pages import WHOLE_PAGE, Page
 from intarsia_pipelines.documents.reading import FIRST_TRY, SECOND_TRY, TEXT_LAYER, Reading
 
 MARGIN = 0.004  # of the page: the model's boxes are about this much too tight
@@ -42,6 +42,7 @@ async def read_page(page: Page, ask: Ask) -> Reading:
         if rest := checks.unread_text(answer, reading.is_doctags, page.words):
             reading.parts.append((TEXT_LAYER, rest))
     reading.odd_numbers, missing_share = checks.compare(answer, reading.is_doctags, page.words)
+    reading.invented_share = checks.invented_share(answer, page.words) if page.words else 0
     if not reading.flaw:  # or else the text layer has filled it in
         reading.missing_share = missing_share
         reading.dropped_numbers = tables.dropped_numbers(answer, page.words)

@@ -1,0 +1,153 @@
+"""Formulas that are set apart from the text. Exponents and fractions are copied; a model reads the rest."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from itertools import groupby
+
+from intarsia_media.words import Box
+from intarsia_pipelines.documents.blocks import Block, Span
+from intarsia_pipelines.documents.layout.lines import Run, Token, are_spaced, around, is_marker, tokens_of
+from intarsia_pipelines.documents.layout.spans import line_spans, shift_of
+
+_RELATION = re.compile("[=≠≈≡≤≥<>∝∼→⇒⇔∈⊂⊆∫∑∏]")
+_TALL = re.compile(
+    "[∫∬∮∑∏√⋃⋂\u239b-\u23b3\u0300-\u036f\u20d7ˆ˜¯˙\ufffd\ue000-\uf8ff]"
+)  # or not to be read from the layer
+_FUNCTIONS = "sin|cos|tan|cot|sinh|cosh|tanh|log|ln|exp|lim|max|min|arg|det|sup|inf"
+_PLAIN_WORD = re.compile(rf"(?!(?:{_FUNCTIONS})\b)[^\W\d_]{{3,}}")
+_NUMBER = re.compile(r"\((?:[A-Z]\.?)?\d+(?:\.\d+)*[a-z]?\)")
+_GREEK = re.compile(r"GREEK (SMALL|CAPITAL) LETTER (\w+)")
+_LATIN_LOOKING = frozenset("ΑΒΕΖΗΙΚΜΝΟΡΤΧο")
+_COMMANDS = {
+    **{character: f"\\{character}" for character in "{}%&#$_"},
+    "\\": r"\backslash ",
+    "−": "-",
+    "×": r"\times ",
+    "·": r"\cdot ",
+    "⋅": r"\cdot ",
+    "±": r"\pm ",
+    "≤": r"\leq ",
+    "≥": r"\geq ",
+    "≠": r"\neq ",
+    "≈": r"\approx ",
+    "≡": r"\equiv ",
+    "∈": r"\in ",
+    "∂": r"\partial ",
+    "∇": r"\nabla ",
+    "∞": r"\infty ",
+    "→": r"\to ",
+    "′": "'",
+    "∼": r"\sim ",
+    "∫": r"\int ",
+    "∑": r"\sum ",
+    "∏": r"\prod ",
+}
+
+
+def fraction(above: Run, below: Run, bar: Box, beside: Token) -> Token:
+    """One token, on the line of the token beside it."""
+
+    def spelt(run: Run) -> str:
+        text = "".join("^" * ("^" in span.style) + span.text for span in line_spans(run))
+        return text if text.isalnum() else f"({text})"
+
+    word = beside.word._replace(text=f"{spelt(above)}/{spelt(below)}", line=-1, bold=False, italic=False)
+    token = Token.of(word, min(each.order for each in above.tokens))
+    token.left, token.right = bar.left, bar.right
+    token.latex = rf"\frac{{{latex_of(above)}}}{{{latex_of(below)}}}"
+    return token
+
+
+def latex_of(line: Run) -> str:
+    parts = []
+    for shift, group in groupby(line.tokens, key=lambda token: shift_of(token, line)):
+        tokens = list(group)
+        text = "".join(
+            " " * bool(before and are_spaced(before, token)) + (token.latex or _spelt(token))
+            for before, token in zip([None, *tokens], tokens, strict=False)
+        )
+        parts.append(f"{shift}{{{text.strip()}}} " if shift else text)
+    return " ".join("".join(parts).split())
+
+
+def formula_at(lines: Sequence[Run], start: int, left: float, right: float) -> int:
+    """Where the formula ends that starts at that line, in a column with those edges; `start` if none does."""
+    end = start
+    while end < len(lines) and _has_no_prose(lines[end]):
+        if end > start:
+            gap = (lines[end].top - lines[end - 1].bottom) / max(lines[end].size, lines[end - 1].size)
+            if gap > 0.6 or (gap > 0 and _has_relation(lines[start:end]) and _has_relation([lines[end]])):
+                break
+        end += 1
+    group = lines[start:end]
+    if not group or not _has_relation(group) or is_marker(group[0].tokens[0].text):
+        return start
+    tokens, box = tokens_of(group), around(group)
+    is_set_as_math = any(token.word.math or token.word.italic or token.latex for token in tokens) or (
+        tokens[0].word.source == "ocr" and len(tokens) > 2
+    )
+    is_apart = box.left - left > 1.5 * group[0].size or box.width >= right - left - 1
+    return end if is_set_as_math and is_apart and max(len(line.split(2)) for line in group) <= 3 else start
+
+
+def formula_block(lines: Sequence[Run]) -> Block:
+    tokens = tokens_of(lines)
+    number = max(tokens, key=lambda token: token.right)
+    is_numbered = _NUMBER.fullmatch(number.text) and any(
+        line.split(1)[-1].tokens == [number] for line in lines
+    )
+    if is_numbered:
+        lines = [Run(rest) for line in lines if (rest := [t for t in line.tokens if t is not number])]
+        tokens = tokens_of(lines)
+    is_hard = len(lines) > 1 or any(
+        _TALL.search(token.text) or token.word.source == "ocr" or _is_astray(token, lines[0])
+        for token in tokens
+    )
+    box, em = around(tokens), max(line.size for line in lines)
+    if any(token.latex for token in tokens):
+        box = Box(box.left, box.top - 0.7 * em, box.right, box.bottom + 0.7 * em)
+    latex = " ".join(map(latex_of, lines))
+    return Block(
+        "formula", box, [Span(latex)], marker=number.text if is_numbered else "", size=em, hard=is_hard
+    )
+
+
+def _is_astray(token: Token, line: Run) -> bool:
+    return not shift_of(token, line) and abs(token.baseline - line.baseline) > 0.25 * line.size
+
+
+def _has_no_prose(line: Run) -> bool:
+    plain = [
+        token
+        for token in line.tokens
+        if not (token.word.math or token.latex or shift_of(token, line))
+        and _PLAIN_WORD.search(token.text)
+        and not (token.word.italic and len(token.text) < 5)
+    ]
+    num_math = sum(token.word.math for token in line.tokens)
+    return len(plain) <= num_math // 6 and not any(token.word.monospace for token in line.tokens)
+
+
+def _has_relation(lines: Sequence[Run]) -> bool:
+    return any(_RELATION.search(token.text) for token in tokens_of(lines))
+
+
+def _spelt(token: Token) -> str:
+    text = "".join(
+        map(_command, token.text if "′" in token.text else unicodedata.normalize("NFKC", token.text))
+    )
+    if re.fullmatch(_FUNCTIONS, text):
+        return f"\\{text} "
+    if token.word.bold and token.text.isalpha():
+        return rf"\mathbf{{{text}}}"
+    is_word = not (token.word.math or token.word.italic) and token.text.isalpha() and len(token.text) > 1
+    return rf"\text{{{text}}}" if is_word and token.text.isascii() else text
+
+
+def _command(character: str) -> str:
+    greek = _GREEK.fullmatch(unicodedata.name(character, ""))
+    if not greek or character in _LATIN_LOOKING:
+        return _COMMANDS.get(character, character)
+    name = greek[2].lower().replace("lamda", "lambda")
+    return f"\\{name if greek[1] == 'SMALL' else name.title()} "
