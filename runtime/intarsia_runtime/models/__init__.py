@@ -1,7 +1,6 @@
 """The model families, and how a model's name becomes one of them."""
 
 import hashlib
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 from pkgutil import resolve_name
@@ -15,8 +14,6 @@ from intarsia_runtime.checkpoints.lora import AdaptedCheckpoint, read_adapter_co
 from intarsia_runtime.checkpoints.peek import base_of
 from intarsia_runtime.models.base import DecoderFamily, Family, TowerFamily
 from intarsia_runtime.models.embedders import TextTowerFamily
-
-log = logging.getLogger(__name__)
 
 # By `model_type` in config.json.
 FAMILIES = {
@@ -78,8 +75,13 @@ def _open_checkpoint(settings: ModelSettings, latest: bool, may_be_adapter: bool
 
     folder, digest_dir = find_model(settings, vet, latest), settings.cache_dir / "digests"
     if not (may_be_adapter and is_adapter(folder)):
-        if any((folder / name).exists() for name in ADAPTER_FILES):
-            log.warning("%s has whole weights, so the adapter beside them is not applied", settings.model)
+        # Publishers put an adapter beside its merged weights. A user may as well put it beside its base.
+        is_users_folder = may_be_adapter and Path(settings.model).expanduser().is_dir()
+        if is_users_folder and any((folder / name).exists() for name in ADAPTER_FILES):
+            raise ConfigError(
+                f"{settings.model} holds both whole weights and an adapter; move the adapter's files to a "
+                "folder of their own, and name that one unless the weights already include the adapter"
+            )
         return Checkpoint(folder, digest_dir)
     base_settings = base_of(read_adapter_config(folder), folder, settings)
     try:

@@ -164,6 +164,17 @@ def test_what_cannot_be_merged_is_refused_by_name(tmp_path, changes, message):
         list(open_model(tmp_path).decoder_weights())
 
 
+def test_an_adapter_beside_whole_weights_is_refused_but_may_name_that_folder_as_its_base(tmp_path):
+    train(adapter := tmp_path / "adapter", "llama")
+    both = shutil.copytree(tiny_checkpoint("llama"), tmp_path / "both")
+    for file in adapter.glob("adapter_*"):
+        shutil.copy(file, both)
+    with pytest.raises(ConfigError, match="both whole weights and an adapter"):
+        open_model(both)
+    edit_config(adapter, base_model_name_or_path=str(both))
+    assert open_model(adapter).checkpoint.adapter_folder == adapter
+
+
 def test_a_tied_table_new_tokens_and_half_a_pair_are_refused(tmp_path):
     train(tmp_path, "qwen2", target_modules=["embed_tokens"])
     with pytest.raises(ConfigError, match="which are tied"):
