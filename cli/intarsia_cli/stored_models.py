@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from huggingface_hub import CachedRepoInfo, HFCacheInfo, scan_cache_dir
+from huggingface_hub import CachedRepoInfo, HFCacheInfo, model_info, scan_cache_dir
 from huggingface_hub.errors import CacheNotFound
 
 from intarsia.errors import ConfigError
@@ -25,6 +25,13 @@ class Download:
     def size(self) -> int:
         unfinished = (f for f in self.cache.incomplete_files if self.repo.repo_path in f.file_path.parents)
         return self.repo.size_on_disk + sum(file.size_on_disk for file in unfinished)
+
+    def is_outdated(self, revision: str | None) -> bool:
+        """Whether a pull would give the name other files."""
+        if known := self.repo.refs.get(revision or "main"):
+            with suppress(Exception):  # of the client, its HTTP library or the system; the pull reports it
+                return model_info(self.repo.repo_id, revision=revision).sha != known.commit_hash
+        return False
 
     def remove(self) -> None:
         if self.repo.repo_path.is_symlink():  # to a folder of the user's

@@ -152,3 +152,12 @@ def test_the_base_of_an_adapter_in_use_cannot_be_removed(tmp_path, intarsia):
     (adapter / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": "a/base"}))
     with using_models(tmp_path, [str(adapter)]):
         assert "uses a/base" in the_one_line(intarsia("models", "remove", "a/base", "--yes"))
+
+
+@pytest.mark.slow
+def test_a_model_in_use_is_not_replaced_by_a_newer_version(tmp_path, intarsia):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    repo = download(tmp_path, name, tiny_checkpoint("llama"))
+    with using_models(tmp_path, [name]):
+        assert f"uses the old {name}" in the_one_line(intarsia("models", "pull", name))
+    assert (repo / "refs" / "main").read_text() == COMMIT

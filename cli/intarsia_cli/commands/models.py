@@ -52,8 +52,18 @@ def list_models(settings: Settings, as_json: bool) -> None:
 @click.argument("names", metavar="MODEL...", nargs=-1, required=True)
 def pull(settings: Settings, names: tuple[str, ...]) -> None:
     """Download models, or their latest versions. `intarsia prepare` also builds what they need."""
+    from intarsia_cli.stored_models import adapters_of, needed_by_running_commands, stored_models
     from intarsia_runtime.models import load_family
 
+    # A process that restarted would load the new version, and no longer match the others.
+    found = stored_models(settings.cache_dir)
+    in_use = needed_by_running_commands(settings.cache_dir, found)
+    for model in found:
+        is_named = model.name in names
+        is_pulled = is_named or any(adapter in names for adapter in adapters_of(model, found))
+        revision = settings.revision if is_named else None
+        if is_pulled and model.name in in_use and model.download and model.download.is_outdated(revision):
+            raise ConfigError(f"a running server or command uses the old {model.name}; stop it first")
     for name in names:
         family = load_family(settings.model_copy(update={"model": name}), latest=True)
         click.echo(f"{name} is in {family.checkpoint.folder}")
