@@ -10,6 +10,7 @@ from intarsia_gateway.catalog import Catalog
 PLACEHOLDERS = ["", "any", "gpt-4o", "gpt-4.1-mini", "openai/gpt-4o", "claude-sonnet-4-5", "default:latest"]
 OURS = ["org/Qwen3-VL-2B-Instruct:latest", "qwen3-vl-2b-instruct", "qwen3-vl:2b", "qwen3-vl", "llava:13b"]
 OTHERS = ["qwen3-vl:8b", "qwen3:2b", "Qwen/Qwen2.5-VL", "llava", "gemma3:latest", "minicpm-v", "Mine-500M"]
+OTHERS += ["falcon3", "nemotron-mini"]
 MODEL = "org/Qwen3-VL-2B-Instruct"
 
 

@@ -5,6 +5,7 @@ import re
 _FAMILIES = (
     "llama|llava|qwen|qwq|gemma|[mp]i[sx]tral|ministral|devstral|phi|granite|deepseek|smol|moondream|minicpm"
     "|intern|idefics|molmo|olmo|glm|gpt-oss|nomic-embed|mxbai|bge|all-minilm"
+    "|falcon|starcoder|vicuna|nemotron|hermes|dolphin|florence|lfm|siglip"
 )
 # An owner or a folder, an Ollama tag, a size such as 7B, or a family of open weights.
 _CHECKPOINT = re.compile(rf"[/:]|\d[bm](?![a-z])|\b(code|tiny|bak|pali|med|embedding)?({_FAMILIES})")
