@@ -108,6 +108,27 @@ async def test_what_a_caller_comes_back_for_is_synced_first_and_a_plain_request_
         assert (await client.submit("Hi")).encode() in synced[-1]
 
 
+async def test_so_are_a_stored_answer_and_the_events_of_a_stream_that_can_be_resumed(serving, synced):
+    def num_synced_events(job_id):
+        return synced[-1].count(f"{job_id[-32:]}:events\r\n".encode())
+
+    async with serving() as stack:
+        job_id = (await stack.http.post("/v1/jobs", json=chat())).json()["id"]
+        await stack.http.get(f"/v1/jobs/{job_id}/events")
+        whole_log = num_synced_events(job_id)
+        assert whole_log >= len(ANSWER)
+        for path, body, headers in (
+            (CHAT, chat(stream=True), {"idempotency-key": "k"}),
+            ("/v1/responses", {"input": "Hi"}, {}),
+            ("/v1/responses", {"input": "Hi", "stream": True}, {}),
+        ):
+            reply = await stack.http.post(path, json=body, headers=headers)
+            assert num_synced_events(reply.headers["x-request-id"]) == whole_log, body
+        synced.clear()
+        await stack.http.post("/v1/responses", json={"input": "Hi", "store": False})
+        assert not synced
+
+
 async def test_callers_share_a_sync_and_a_failed_one_acknowledges_nothing(tmp_path, synced):
     (tmp_path / "appendonly.aof.1.incr.aof").touch()
     disk = QueueDisk(load_settings(queue_files=tmp_path))

@@ -91,9 +91,12 @@ class JobReply(Response, ABC):
                 await self._tick()
 
     async def _relay(self) -> None:
-        async with aclosing(self._gateway.queue.follow(self._job.id, self._first_event - 1)) as events:
+        queue, job = self._gateway.queue, self._job
+        async with aclosing(queue.follow(job.id, self._first_event - 1, durable=job.resumable)) as events:
             async for number, event in events:
                 self._started, self._ended = True, event.HasField("final")
+                if self._ended and job.is_built_on:
+                    await queue.disk.sync()
                 if event.HasField("started"):
                     ignored_fields.note_from_worker(self._asgi[0], event.started.ignored_fields)
                 await self._on_event(number, event)

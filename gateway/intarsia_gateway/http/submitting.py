@@ -25,6 +25,7 @@ class Accepted:
     created: int
     resumable: bool  # the client can come back for it, so it runs on when the client leaves
     is_stored: bool = True  # if not, and it is not resumable, it is deleted when its reply ends
+    is_built_on: bool = False  # later requests may name its answer, which must so outlast a power cut
 
 
 async def submit(

@@ -126,8 +126,14 @@ class JobQueue:
             if len(part) < EVENTS_PER_READ or after + len(events) >= status.num_events:
                 return events
 
-    async def follow(self, job_id: str, after: int = 0) -> AsyncGenerator[tuple[int, Event]]:
-        """Each event past number `after` with its number, once and in order, up to the final one."""
+    async def follow(
+        self, job_id: str, after: int = 0, durable: bool = False
+    ) -> AsyncGenerator[tuple[int, Event]]:
+        """Each event past number `after` with its number, once and in order, up to the final one.
+
+        With `durable` it is on the disk first, so a reader that resumes after a power cut finds the same log.
+        """
+        on_disk = 0
         # A failover can cut the log short, and another run can then write other events in their place.
         last_tokens: bytes | None = None
         is_cut_short = False
@@ -154,6 +160,9 @@ class JobQueue:
                 else:
                     part = []
                     await inbox.changed.wait()
+                if durable and part and after + len(part) > on_disk:
+                    on_disk = max(after + len(part), inbox.events[-1][0] if inbox.events else 0)
+                    await self.disk.sync()
                 for data in part:
                     after += 1
                     event = parse_stored(Event, data)

@@ -84,7 +84,7 @@ async def _submit(gateway: Gateway, request: Request, asked: ResponseRequest, bo
             log.warning("a response's files were not kept: %s", error, extra={"job_id": job.id})
     if asked.background:
         await gateway.queue.disk.sync()
-    return replace(job, is_stored=asked.is_stored)
+    return replace(job, is_stored=asked.is_stored, is_built_on=asked.is_stored)
 
 
 async def _describe(gateway: Gateway, request: Request, response_id: str) -> Response:
