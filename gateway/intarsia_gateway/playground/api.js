@@ -3,12 +3,14 @@
 import { state } from "./state.js";
 
 export class ApiError extends Error {
-  constructor(message, status) {
+  // `inHindsight` is what is left to say once the cause has passed.
+  constructor(message, status, inHindsight) {
     super(message);
-    this.status = status;
+    Object.assign(this, { status, inHindsight });
   }
 }
 
+export const NO_WORKER = "Not sent: the model was not running";
 const UNREACHABLE = "The gateway cannot be reached. Check that the server is running.";
 const BROKEN_OFF = "The connection to the gateway closed before the answer was finished.";
 
@@ -20,10 +22,11 @@ export async function call(path, { body, signal } = {}) {
   const headers = state.key ? { Authorization: `Bearer ${asHeader(state.key)}` } : {};
   if (typeof body === "string") headers["Content-Type"] = "application/json";
   const response = await fetch(path, { method: body ? "POST" : "GET", headers, signal, body }).catch(() => null);
-  if (!response) throw new ApiError(UNREACHABLE);
+  if (!response) throw new ApiError(UNREACHABLE, undefined, "Not sent: the gateway was out of reach");
   if (response.ok) return response;
-  if (response.status === 401) throw new ApiError("The gateway needs a valid API key. Enter it above.", 401);
+  if (response.status === 401) throw new ApiError("The gateway needs a valid API key. Enter it above.", 401, "Not sent: it needed the key");
   const message = (await response.json().catch(() => null))?.error?.message;
+  if (/^no worker is running/.test(message)) throw new ApiError(message, response.status, NO_WORKER);
   if (message) throw new ApiError(message, response.status);
   throw new ApiError(`Something between this page and the gateway answered with HTTP ${response.status}.`);
 }

@@ -5,7 +5,7 @@ import { startComposer } from "./composer.js";
 import { cleanKey, gateway, refreshGateway } from "./connection.js";
 import { $, focusPrompt, setText } from "./dom.js";
 import { showSettings, startSettings } from "./settings.js";
-import { changed, onChange, restore, state } from "./state.js";
+import { changed, onChange, redraw, restore, state } from "./state.js";
 import { startThread } from "./thread.js";
 
 $("new-chat").onclick = () => {
@@ -17,18 +17,21 @@ $("new-chat").onclick = () => {
 $("key-form").onsubmit = async (event) => {
   event.preventDefault();
   state.key = cleanKey($("api-key").value);
-  setText($("key-problem"), "");
   changed();
   await refreshGateway();
-  if (!gateway.needsKey) return focusPrompt();
-  setText($("key-problem"), "The gateway does not take this key.");
-  $("api-key").select();
+  if (isKeyRefused()) $("api-key").select();
 };
 $("api-key").onchange = () => $("key-form").requestSubmit();
+$("api-key").oninput = redraw;
+
+const isKeyRefused = () => gateway.needsKey && gateway.refusedKey && gateway.refusedKey === cleanKey($("api-key").value);
 
 onChange(() => {
-  setText($("health"), gateway.status);
-  $("health").className = gateway.status === "Ready" ? "ready" : /^(Waiting|Connecting)/.test(gateway.status) ? "" : "down";
+  const status = gateway.needsKey && gateway.refusedKey !== state.key ? "Connecting" : gateway.status;
+  setText($("health"), status);
+  $("health").className = status === "Ready" ? "ready" : /^(Waiting|Connecting)/.test(status) ? "" : "down";
+  setText($("key-problem"), isKeyRefused() ? "The gateway does not take this key." : "");
+  if (!gateway.needsKey && $("key-form").contains(document.activeElement)) focusPrompt();
   $("key-form").hidden = !gateway.needsKey;
 });
 

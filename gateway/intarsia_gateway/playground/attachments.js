@@ -6,6 +6,9 @@ import { sizeProblem } from "./request.js";
 import { currentDraft, notify, state } from "./state.js";
 
 const VIDEO_NAME = /\.(mp4|m4v|mov|webm|mkv)$/i;
+// The first bytes of what the server reads, since a name or a type may be wrong or missing.
+const IMAGE_START = /^(\xff\xd8\xff|\x89PNG|RIFF....WEBP|GIF8[79]a|BM.{13}\0\0\0|II[*+]\0|MM\0[*+]|....ftyp(avi[fs]|he[iv][cxms]|m[is]f1))/s;
+const VIDEO_START = /^(....(ftyp(?!crx )|moov|wide|free|skip|mdat)|\x1aE\xdf\xa3)/s;
 
 // Settles once every file that was handed over is in the draft.
 export let attaching = Promise.resolve();
@@ -28,14 +31,13 @@ function add(fields, blob) {
 }
 
 async function addFile(file, onDisk) {
-  const isVideo = file.type.startsWith("video/") || VIDEO_NAME.test(file.name);
-  const problem = sizeProblem({ kind: isVideo ? "video" : "image", size: file.size }, gateway.limits);
+  const read = (blob) => blob.arrayBuffer().catch(() => Promise.reject(new Error("it could not be read")));
+  const head = String.fromCharCode(...new Uint8Array(await read(file.slice(0, 1024))));
+  const kind = IMAGE_START.test(head) ? "image" : VIDEO_START.test(head) ? "video" : head.includes("%PDF-") && "pdf";
+  const problem = sizeProblem({ kind, size: file.size }, gateway.limits);
   if (problem) throw new Error(problem);
-  // A copy, since the file on disk may change or go.
-  const bytes = await file.arrayBuffer().catch(() => Promise.reject(new Error("it could not be read")));
-  const head = new TextDecoder("latin1").decode(bytes.slice(0, 1024));
-  const isPdf = file.type.startsWith("image/") ? head.startsWith("%PDF-") : head.includes("%PDF-");
-  const kind = isVideo ? "video" : isPdf ? "pdf" : "image";
+  if (!kind) throw new Error("it is not a picture, PDF or video in a format that can be read");
+  const bytes = await read(file); // a copy, since the file on disk may change or go
   // Any other type, SVG's above all, could make the browser run the file.
   const type = /^(video\/|image\/(?!svg))[\w.-]+$/.test(file.type) ? file.type : "application/octet-stream";
   add({ kind, name: file.name, size: file.size, onDisk }, new Blob([bytes], { type }));

@@ -1,12 +1,10 @@
 // What can be done to the conversation: ask, stop, retry, edit, remove and undo.
 
 import { call, chatChunks } from "./api.js";
-import { chosenModel, gateway, refreshGateway } from "./connection.js";
+import { chosenModel, gateway, ownPrompt, refreshGateway } from "./connection.js";
 import { asJson, attachmentsOf, dataUrlsOf, explained, foreseenError, requestOf } from "./request.js";
 import { checkSettings } from "./settings.js";
-import { changed, emptyDraft, notify, redraw, setTurns, state } from "./state.js";
-
-export const UNDONE = "Undone.";
+import { cancelEdit, changed, emptyDraft, notify, redraw, setEditAside, setTurns, state } from "./state.js";
 
 let running = null; // { answer, controller }
 
@@ -20,8 +18,10 @@ export function stop(status = "stopped") {
   changed();
 }
 
+const withUndo = (note) => [...state.undos, { turns: state.turns, note }];
+
 // Puts the question after `earlier`, in place of whatever is there. False if the settings do not allow it.
-function ask(earlier, { text, attachments, edit }, note) {
+function ask(earlier, { text, attachments }, undos) {
   if (!checkSettings()) return false;
   stop();
   const model = chosenModel();
@@ -29,8 +29,8 @@ function ask(earlier, { text, attachments, edit }, note) {
   const seen = attachmentsOf([...earlier, { attachments }]).map(({ id }) => id);
   const answer = { status: "writing", content: "", reasoning: "", settings, seen };
   running = { answer, controller: new AbortController() };
-  const turns = [...earlier, { text, attachments, edit, answer }];
-  setTurns(turns, note);
+  const turns = [...earlier, { text: text || ownPrompt(), attachments, answer }];
+  setTurns(turns, undos);
   write(answer, turns, running.controller.signal);
   refreshGateway(); // an idle model may have been unloaded
   return true;
@@ -55,7 +55,7 @@ async function write(answer, turns, signal) {
       frame = requestAnimationFrame(redraw);
     }
   } catch (error) {
-    if (!signal.aborted) answer.error ??= explained(error.message, turns);
+    if (!signal.aborted) answer.error ??= { ...explained(error.message, turns), inHindsight: error.inHindsight };
   }
   if (!signal.aborted) {
     answer.status = answer.error ? "failed" : "done";
@@ -77,18 +77,22 @@ export function sendDraft() {
   const edited = state.turns[state.editing];
   const { text, attachments } = edited?.edit ?? state.draft;
   if (!text.trim() && !attachments.length) return;
-  if (running && !edited) return notify("The answer is still being written. Wait for it, or stop it.");
+  if (running && !edited) return notify("The answer is still being written. Wait for it, or stop it.", isRunning);
   const earlier = state.turns.slice(0, state.editing ?? undefined);
-  if (!ask(earlier, { text: text.trim(), attachments }, edited && "The question was replaced.")) return;
-  if (edited) delete edited.edit;
+  if (!checkSettings()) return;
+  if (edited) cancelEdit();
   else state.draft = emptyDraft();
-  changed();
+  ask(earlier, { text: text.trim(), attachments }, edited ? withUndo("The question was replaced.") : []);
 }
 
+// Retrying once more keeps the same Undo, which leads back to before the first try.
 export function retry(turn) {
-  const earlier = state.turns.slice(0, state.turns.indexOf(turn));
-  const note = turn === state.turns.at(-1) ? turn.answer.content && "The answer was replaced." : "Later messages were removed.";
-  ask(earlier, turn, note);
+  const index = state.turns.indexOf(turn);
+  const isLast = turn === state.turns.at(-1);
+  const note = isLast ? "The answer was replaced." : "Later messages were removed.";
+  const losesNothing = isLast && (!turn.answer.content || state.undos.at(-1)?.retried === index);
+  const undos = losesNothing ? state.undos : [...state.undos, { turns: state.turns, note, retried: index }];
+  ask(state.turns.slice(0, index), turn, undos);
 }
 
 export function retryWithout(turn, id) {
@@ -96,35 +100,41 @@ export function retryWithout(turn, id) {
     each.attachments.some((file) => file.id === id) ? { ...each, attachments: each.attachments.filter((file) => file.id !== id) } : each;
   const isLeft = ({ text, attachments }) => text || attachments.length;
   const turns = state.turns.slice(0, state.turns.indexOf(turn) + 1).map(without);
-  if (isLeft(turns.at(-1))) return ask(turns.slice(0, -1).filter(isLeft), turns.at(-1), "The file was removed.");
+  if (isLeft(turns.at(-1))) return ask(turns.slice(0, -1).filter(isLeft), turns.at(-1), withUndo("The file was removed."));
   remove(turn);
 }
 
 export function edit(turn) {
+  if (turn !== state.turns[state.editing]) setEditAside();
   turn.edit ??= { ...emptyDraft(), text: turn.text, attachments: structuredClone(turn.attachments) };
   state.editing = state.turns.indexOf(turn);
   notify("");
 }
 
-// What was typed stays with the question, for its next edit.
 export function leaveEdit() {
-  state.editing = null;
+  cancelEdit();
   notify("");
 }
 
 export function remove(turn) {
   stop();
-  setTurns(state.turns.filter((other) => other !== turn), "The question was removed.");
+  setTurns(state.turns.filter((other) => other !== turn), withUndo("The question was removed."));
 }
 
 export function newChat() {
   stop();
-  if (state.turns.length) setTurns([], "The last chat was cleared.");
+  if (state.turns.length) setTurns([], withUndo("The last chat was cleared."));
   else notify("");
 }
 
 export function undo() {
   stop();
-  const { turns, note } = state.undo;
-  setTurns(turns, note === UNDONE ? "Done again." : UNDONE);
+  const last = state.undos.at(-1);
+  setTurns(last.turns, state.undos.slice(0, -1), [...state.redos, { ...last, turns: state.turns }]);
+}
+
+export function redo() {
+  stop();
+  const next = state.redos.at(-1);
+  setTurns(next.turns, [...state.undos, { ...next, turns: state.turns }], state.redos.slice(0, -1));
 }

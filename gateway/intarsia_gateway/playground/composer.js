@@ -2,10 +2,10 @@
 
 import { attachmentView } from "./attachment-view.js";
 import { attachFiles, attachLink, attaching } from "./attachments.js";
-import { UNDONE, isRunning, leaveEdit, sendDraft, stop, undo } from "./chat.js";
-import { chosenModel } from "./connection.js";
+import { isRunning, leaveEdit, redo, sendDraft, stop, undo } from "./chat.js";
+import { chosenModel, ownPrompt } from "./connection.js";
 import { $, element, focusPrompt, listIn, setText, setValue } from "./dom.js";
-import { changed, currentDraft, onChange, passing, redraw, state } from "./state.js";
+import { changed, currentDraft, notify, onChange, passing, redraw, state } from "./state.js";
 
 const UNSAVED = "The browser has no room to keep this chat, so a reload would lose some of it.";
 
@@ -24,6 +24,7 @@ async function takeLink() {
   draft.link = ""; // at once, or a double click would attach it twice
   const isTaken = !link.trim() || (await attachLink(link));
   if (!isTaken) draft.link = link;
+  if (!isTaken) notify(passing.notice, () => currentDraft().link === link);
   isLinkRowOpen = !isTaken;
   changed();
   if (isTaken) focusPrompt();
@@ -40,7 +41,7 @@ function send() {
 function suggestions() {
   const { sees_images: sees = true, page_prompt: pagePrompt } = chosenModel() ?? {};
   if (!sees) return [];
-  if (/docling/.test(pagePrompt)) return [pagePrompt];
+  if (ownPrompt()) return [ownPrompt()];
   if (state.draft.attachments.some(({ kind }) => kind === "video")) return ["Describe this video."];
   return ["Describe this image.", "What does the text say?", pagePrompt ?? "Convert this page to Markdown."];
 }
@@ -118,7 +119,7 @@ export function startComposer() {
     event.preventDefault();
     send();
   };
-  for (const [id, action] of Object.entries({ stop, undo, "leave-edit": leaveEdit })) {
+  for (const [id, action] of Object.entries({ stop, undo, redo, "leave-edit": leaveEdit })) {
     $(id).onclick = () => {
       action();
       focusPrompt();
@@ -149,9 +150,9 @@ export function startComposer() {
     $("link-row").hidden = !isLinkRowOpen && !draft.link;
     $("toggle-link").ariaExpanded = String(!$("link-row").hidden);
     $("edit-bar").hidden = !isEditing;
-    $("undo-bar").hidden = isEditing || !state.undo;
-    setText($("undo-note"), state.undo?.note ?? "");
-    setText($("undo"), state.undo?.note === UNDONE ? "Redo" : "Undo");
+    [$("undo").hidden, $("redo").hidden] = [!state.undos.length, !state.redos.length];
+    $("undo-bar").hidden = isEditing || ($("undo").hidden && $("redo").hidden);
+    setText($("undo-note"), state.redos.length ? "Undone." : (state.undos.at(-1)?.note ?? ""));
     setText($("notice"), passing.notice || (passing.isUnsaved || passing.areFilesUnsaved ? UNSAVED : ""));
     const focusedButton = [$("send"), $("stop")].find((button) => button === document.activeElement);
     $("send").hidden = isRunning() && !isEditing;

@@ -1,12 +1,13 @@
 // What the page knows of the gateway: its health, its models and limits, and whether it takes the key.
 
-import { call } from "./api.js";
+import { NO_WORKER, call } from "./api.js";
 import { redraw, state } from "./state.js";
 
 const WATCH_MS = 2000;
 const PATIENCE_MS = 8000;
+const UNREACHABLE = "Gateway unreachable";
 
-export const gateway = { status: "Connecting", needsKey: false, models: [], default_model: null, limits: null };
+export const gateway = { status: "Connecting", needsKey: false, refusedKey: "", models: [], default_model: null, limits: null };
 
 let looks = 0;
 let timer;
@@ -14,6 +15,12 @@ let timer;
 export function chosenModel() {
   const named = (name) => gateway.models.find(({ id }) => id === name);
   return named(state.settings.model) ?? named(gateway.default_model) ?? gateway.models[0];
+}
+
+// What a model that is trained on one prompt is asked. Empty for any other.
+export function ownPrompt() {
+  const prompt = chosenModel()?.page_prompt ?? "";
+  return /docling/.test(prompt) ? prompt : "";
 }
 
 // Whether `answer` waits for a model that the server has yet to load.
@@ -30,19 +37,26 @@ export function cleanKey(text) {
 
 async function look(isThorough) {
   const signal = AbortSignal.timeout(PATIENCE_MS);
+  const { key } = state;
   try {
     const { ready, missing } = await (await fetch("readyz", { signal })).json();
     const status = ready ? "Ready" : `Waiting for ${missing.join(" and ")}`;
     // Unlike `readyz`, the next call counts in the metrics, so an idle page does not repeat it.
-    if (!isThorough && gateway.needsKey) return { status: keyStatus() };
+    if (!isThorough && gateway.needsKey) return {};
     if (missing.includes("redis") || (!isThorough && status === gateway.status)) return { status };
     return { ...(await (await call("playground/api/stack", { signal })).json()), status, needsKey: false };
   } catch (error) {
-    return error.status === 401 ? { status: keyStatus(), needsKey: true } : { status: "Gateway unreachable", needsKey: false };
+    if (error.status !== 401) return { status: UNREACHABLE, needsKey: false };
+    return { status: key ? "Wrong API key" : "Needs an API key", needsKey: true, refusedKey: key };
   }
 }
 
-const keyStatus = () => (state.key ? "Wrong API key" : "Needs an API key");
+// Whether the cause of the answer's error is gone.
+function hasPassed({ error, settings }) {
+  if (!error?.inHindsight || gateway.needsKey || gateway.status === UNREACHABLE) return false;
+  const isOffered = !settings.model || gateway.models.some(({ id }) => id === settings.model);
+  return error.inHindsight !== NO_WORKER || (gateway.status === "Ready" && isOffered);
+}
 
 export async function refreshGateway(isThorough = true) {
   clearTimeout(timer);
@@ -50,6 +64,7 @@ export async function refreshGateway(isThorough = true) {
   const found = await look(isThorough);
   if (number !== looks) return;
   Object.assign(gateway, found);
+  for (const { answer } of state.turns) if (hasPassed(answer)) answer.error.message = "";
   timer = setTimeout(() => refreshGateway(state.turns.some(({ answer }) => awaitsLoad(answer))), WATCH_MS);
   redraw();
 }

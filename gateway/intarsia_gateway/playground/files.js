@@ -1,9 +1,12 @@
 // The bytes of attached files, by id. IndexedDB has a copy of each, so that they outlive a reload.
+// A closed tab cannot remove its copies, so they are encrypted with a key that goes when the tab does.
 
-const KEPT_MS = 7 * 24 * 3600 * 1000; // a closed tab cannot remove its files, so a later one does
+const KEPT_MS = 7 * 24 * 3600 * 1000; // then a later tab frees their room
+const KEY = "intarsia-playground-file-key";
 
 const blobs = new Map();
 let database;
+let keeping = Promise.resolve();
 
 export const blobOf = ({ id }) => blobs.get(id);
 
@@ -37,16 +40,31 @@ async function inStore(work) {
     transaction.oncomplete = resolve;
     transaction.onabort = () => reject(transaction.error);
   });
-  await Promise.all([work(transaction.objectStore("files")), ended]);
+  const [result] = await Promise.all([work(transaction.objectStore("files")), ended]);
+  return result;
 }
 
-export function restoreFiles(ids) {
-  return inStore(async (store) => {
-    for (const { id, blob, keptAt } of await resultOf(store.getAll())) {
-      if (ids.has(id)) blobs.set(id, blob);
-      else if (Date.now() - keptAt > KEPT_MS) store.delete(id);
-    }
+const randomBytes = (count) => crypto.getRandomValues(new Uint8Array(count));
+
+async function cipher(way, iv, blob) {
+  sessionStorage[KEY] ??= randomBytes(32).join();
+  const key = await crypto.subtle.importKey("raw", Uint8Array.from(sessionStorage[KEY].split(",")), "AES-GCM", false, [way]);
+  return new Blob([await crypto.subtle[way]({ name: "AES-GCM", iv }, key, await blob.arrayBuffer())], { type: blob.type });
+}
+
+// Browsers offer no encryption to a page that comes from another machine over plain http.
+async function recordOf(id, blob) {
+  const iv = isSecureContext ? randomBytes(12) : null;
+  return { id, iv, blob: iv ? await cipher("encrypt", iv, blob) : blob, keptAt: Date.now() };
+}
+
+export async function restoreFiles(ids) {
+  const records = await inStore(async (store) => {
+    const all = await resultOf(store.getAll());
+    for (const { id, keptAt } of all) if (!ids.has(id) && Date.now() - keptAt > KEPT_MS) store.delete(id);
+    return all.filter(({ id }) => ids.has(id));
   });
+  for (const { id, iv, blob } of records) blobs.set(id, iv ? await cipher("decrypt", iv, blob) : blob);
 }
 
 // Stores the files of `ids`, and forgets this tab's others.
@@ -54,9 +72,16 @@ export async function keepFiles(ids) {
   if (!blobs.size) return;
   const unused = [...blobs.keys()].filter((id) => !ids.has(id));
   for (const id of unused) blobs.delete(id);
-  await inStore(async (store) => {
-    for (const id of unused) store.delete(id);
-    const stored = new Set(await resultOf(store.getAllKeys()));
-    for (const [id, blob] of blobs) if (!stored.has(id)) store.put({ id, blob, keptAt: Date.now() });
-  });
+  async function keep() {
+    const stored = await inStore((store) => {
+      for (const id of unused) store.delete(id);
+      return resultOf(store.getAllKeys());
+    });
+    for (const [id, blob] of blobs) {
+      if (stored.includes(id)) continue;
+      const record = await recordOf(id, blob);
+      await inStore((store) => store.put(record));
+    }
+  }
+  await (keeping = keeping.then(keep, keep)); // in turn, or each key press would encrypt a large file again
 }

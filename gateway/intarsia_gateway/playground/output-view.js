@@ -37,6 +37,7 @@ export function outputView(node, answer, onRendered) {
     if (isRich && !rendering.isBusy && rendering.asked !== text) render(form, text);
     // Until its HTML comes, Markdown can be read as it is, and DocTags cannot.
     const html = !isRich ? null : rendering.html === undefined && form === "doctags" ? "" : (rendering.html ?? null);
+    node.ariaBusy = isRich && rendering.isBusy ? "true" : null;
     const showsText = showsSource || html === null;
     const now = [form, showsSource, html, showsText && text];
     if (now.every((value, index) => value === shown[index])) return boxes;

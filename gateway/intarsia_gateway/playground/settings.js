@@ -37,7 +37,8 @@ export function checkSettings() {
   const [field, message] = problem();
   showSettings(Boolean(field));
   if (!field) return true;
-  notify(message);
+  const { value } = field;
+  notify(message, () => field.value === value && problem()[0] === field);
   field.focus();
   return false;
 }

@@ -7,6 +7,7 @@
 import { keepFiles, restoreFiles } from "./files.js";
 
 const STORED = "intarsia-playground-1";
+const MAX_UNDOS = 10;
 
 export const emptyDraft = () => ({ text: "", link: "", attachments: [] });
 
@@ -14,22 +15,27 @@ export const state = {
   turns: [],
   draft: emptyDraft(),
   editing: null, // the index of the turn whose `edit` is in the composer
-  undo: null, // { turns, note }
+  undos: [], // each { turns, note }, the latest last
+  redos: [],
   settings: { model: "", detail: "auto", thinking: "", temperature: "0", maxTokens: "", system: "", schema: "" },
   key: "",
 };
 
 // What a reload may forget.
-export const passing = { notice: "", isUnsaved: false, areFilesUnsaved: false };
+export const passing = { notice: "", isNoticeTrue: () => true, isUnsaved: false, areFilesUnsaved: false };
 
 const views = [];
 
 export const onChange = (view) => views.push(view);
-export const redraw = () => views.forEach((view) => view());
 export const currentDraft = () => state.turns[state.editing]?.edit ?? state.draft;
 
+export function redraw() {
+  if (!passing.isNoticeTrue()) passing.notice = "";
+  views.forEach((view) => view());
+}
+
 function allAttachments() {
-  const turns = [...state.turns, ...(state.undo?.turns ?? [])];
+  const turns = [...state.turns, ...[...state.undos, ...state.redos].flatMap(({ turns }) => turns)];
   return [state.draft, ...turns, ...turns.map((turn) => turn.edit)].flatMap((holder) => holder?.attachments ?? []);
 }
 
@@ -57,15 +63,33 @@ export function changed() {
   redraw();
 }
 
-export function notify(notice) {
-  passing.notice = notice;
+// The notice goes once `isTrue` says that it no longer is.
+export function notify(notice, isTrue = () => true) {
+  Object.assign(passing, { notice, isNoticeTrue: isTrue });
   changed();
 }
 
-// With a `note`, the turns that go can be brought back.
-export function setTurns(turns, note) {
-  state.undo = note ? { turns: state.turns, note } : null;
-  Object.assign(state, { turns, editing: null });
+export function cancelEdit() {
+  delete state.turns[state.editing]?.edit;
+  state.editing = null;
+}
+
+// For an edit that is neither sent nor cancelled: what is new in it goes into the draft.
+export function setEditAside() {
+  const [turn, { draft }] = [state.turns[state.editing], state];
+  if (!turn?.edit) return;
+  const { text, link, attachments } = turn.edit;
+  const isSecondLink = draft.link && link;
+  draft.text = [draft.text, text !== turn.text && text, isSecondLink && link].filter(Boolean).join("\n");
+  draft.link ||= link;
+  draft.attachments.push(...attachments.filter(({ id }) => !turn.attachments.some((file) => file.id === id)));
+  cancelEdit();
+}
+
+// `undos` are the ways back from these turns.
+export function setTurns(turns, undos, redos = []) {
+  setEditAside();
+  Object.assign(state, { turns, undos: undos.slice(-MAX_UNDOS), redos });
   notify("");
 }
 

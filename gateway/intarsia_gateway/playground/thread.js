@@ -8,14 +8,17 @@ import { figureView } from "./figure-view.js";
 import { formOf, outputView } from "./output-view.js";
 import { attachmentsOf } from "./request.js";
 import { asCurl, asPython, copyText } from "./snippets.js";
-import { notify, onChange, state } from "./state.js";
+import { notify, onChange, redraw, state } from "./state.js";
 import { drawTimeline } from "./timeline.js";
 
-function endingOf({ status, finish, content }) {
+// `output` is the answer on the screen, where tags alone show nothing.
+function endingOf({ status, finish, error }, output) {
+  if (error?.inHindsight && !error.message) return error.inHindsight;
   if (status === "stopped") return "Stopped";
   if (status === "interrupted") return "Stopped by a reload";
   if (finish === "length") return "Cut off at the token limit";
-  return status === "done" && !content.trim() ? "The answer was empty" : "";
+  const isBlank = !output.ariaBusy && !output.textContent.trim() && !output.querySelector(".tag-picture, .tag-chart, hr");
+  return status === "done" && isBlank ? "The answer was empty" : "";
 }
 
 let forgetCopy = () => {}; // only one button says "Copied", as the clipboard holds one thing
@@ -27,7 +30,12 @@ function offerCopy(button, makeText) {
     try {
       await copyText(await makeText());
     } catch (error) {
-      return notify(`Nothing was copied: ${error.message}`);
+      let isLatest = true;
+      forgetCopy = () => {
+        isLatest = false;
+        redraw();
+      };
+      return notify(`Nothing was copied: ${error.message}`, () => isLatest);
     }
     button.textContent = "Copied";
     const timer = setTimeout(() => (button.textContent = label), 1200);
@@ -77,7 +85,7 @@ function turnView(turn) {
     node.classList.toggle("wide", !part.figure.hidden);
     setText(part.remark, awaitsLoad(answer) ? "Loading the model. The first time, this can take minutes." : remark);
     setText(part.error, answer.error?.message ?? "");
-    setText(part.ending, endingOf(answer));
+    setText(part.ending, endingOf(answer, part.output));
     setText(part.model, gateway.models.length > 1 && answer.model ? answer.model.id.split("/").pop() : "");
     if (answer.job?.timeline && part.timeline.hidden) drawTimeline(part.timeline, answer.job);
     part.actions.hidden = isWriting;

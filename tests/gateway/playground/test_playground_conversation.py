@@ -6,7 +6,9 @@ import pytest
 from playwright.sync_api import expect
 
 from intarsia.v1.common_pb2 import DETAIL_LOW
+from testbed.videos import numbered_video
 from tests.gateway.playground.steps import CAT, DOG, attach, button, ended, exchange, hand_over, message, send
+from tests.media.samples import FORMATS, quadrants, save
 
 pytestmark = pytest.mark.slow
 
@@ -42,6 +44,7 @@ def test_a_double_click_sends_once_and_stops_nothing(page, models):
     button(page, "Stop").focus()
     asked.finish("A cat.")
     expect(ended(page).locator(".output")).to_have_text("A cat.")
+    expect(page.locator("#notice")).to_be_hidden()
     expect(page.locator(".question")).to_have_count(1)
     expect(message(page)).to_have_value("Too soon")
     expect(message(page)).to_be_focused()
@@ -57,6 +60,7 @@ def test_a_typed_link_is_sent_and_a_wrong_one_holds_the_question_back(page, mode
     expect(page.locator("#link")).to_have_value("cat.png")
     expect(page.locator("#link")).to_be_focused()
     page.locator("#link").fill(url)
+    expect(page.locator("#notice")).to_be_hidden()
     assert exchange(page, models, "What is it?").chat == [("user", url, "What is it?")]
     button(page, "Link").click()
     page.locator("#link").fill("data:image/png;base64," + base64.b64encode(DOG).decode())
@@ -141,6 +145,18 @@ def test_a_file_that_the_browser_has_dropped_is_never_left_out_in_silence(page, 
     expect(ended(page).get_by_role("alert")).to_contain_text("cat.png: the browser no longer has this file")
 
 
+def test_a_stored_file_cannot_be_read_without_its_tab(page, models):
+    attach(page, "cat.png", CAT)
+    exchange(page, models, "First")
+    [stored] = page.evaluate("""async () => {
+        const result = (request) => new Promise((done) => (request.onsuccess = () => done(request.result)));
+        const database = await result(indexedDB.open("intarsia-playground"));
+        const records = await result(database.transaction("files").objectStore("files").getAll());
+        return Promise.all(records.map(async ({blob}) => [...new Uint8Array(await blob.arrayBuffer())]));
+    }""")
+    assert len(stored) >= len(CAT) and b"PNG" not in bytes(stored[:8]) and CAT[-24:] not in bytes(stored)
+
+
 def test_an_edit_replaces_what_follows_keeps_the_draft_and_can_be_undone(page, models):
     attach(page, "cat.png", CAT)
     exchange(page, models, "First", "One.")
@@ -152,7 +168,7 @@ def test_an_edit_replaces_what_follows_keeps_the_draft_and_can_be_undone(page, m
     page.keyboard.press("Escape")
     expect(message(page)).to_have_value("Draft")
     button(page, "Edit").first.click()
-    expect(message(page)).to_have_value("Changed")
+    expect(message(page)).to_have_value("First")
     attach(page, "dog.png", DOG)
     assert exchange(page, models, "Changed", "Other.").chat == [("user", CAT, DOG, "Changed")]
     expect(page.locator(".output")).to_have_text(["Other."])
@@ -175,6 +191,7 @@ def test_new_chat_clears_errors_keeps_the_draft_and_can_be_undone(page, models):
     expect(page.locator("#notice")).to_contain_text("The schema is not valid JSON")
     expect(page.get_by_label("JSON schema")).to_be_focused()
     page.get_by_label("JSON schema").clear()
+    expect(page.locator("#notice")).to_be_hidden()
     button(page, "New chat").dblclick()
     expect(page.get_by_role("alert")).to_have_count(0)
     expect(message(page)).to_have_value("Draft")
@@ -193,6 +210,7 @@ def test_files_past_a_limit_are_refused_before_any_upload(page, models, tmp_path
     sizes = {"huge.png": 80 * 2**20, "empty.png": 0, "large.png": 51 * 2**20}
     for name, size in sizes.items():
         with (tmp_path / name).open("wb") as file:
+            file.write(CAT)
             file.truncate(size)
     uploads = []
     page.on("request", lambda request: request.method == "POST" and uploads.append(request.url))
@@ -203,3 +221,54 @@ def test_files_past_a_limit_are_refused_before_any_upload(page, models, tmp_path
     send(page, "Both")
     expect(ended(page).get_by_role("alert")).to_contain_text("102 MiB together, and 100 MiB fit")
     assert not uploads
+
+
+def test_a_file_that_is_no_picture_is_refused_as_it_is_attached(page, models):
+    hand_over(page, "drop", "notes.png", b"Buy milk.")
+    expect(page.locator("#notice")).to_contain_text("notes.png was not attached: it is not a picture")
+    for count, kind in enumerate(FORMATS, 1):
+        hand_over(page, "drop", kind, save(quadrants(), kind))
+        expect(page.locator("#attachments .name")).to_have_text(FORMATS[:count])
+    hand_over(page, "drop", "clip.png", numbered_video(2))
+    parts = exchange(page, models, "What?").job.chat.messages[0].parts
+    assert [part.image.is_video for part in parts[-3:-1]] == [False, True]
+
+
+def test_undo_outlasts_further_retries_and_removals(page, models):
+    for number in "123":
+        exchange(page, models, number, f"Answer {number}")
+    button(page.locator(".question").last, "Remove").click()
+    for text in ("Again", "Once more"):
+        button(page, "Retry").first.click()
+        models.next().finish(text)
+        expect(page.locator(".output")).to_have_text([text])
+        ended(page)
+    for name, count in (("Undo", 2), ("Undo", 3), ("Redo", 2)):
+        button(page, name).press("Enter")
+        expect(page.locator(".output")).to_have_text([f"Answer {n + 1}" for n in range(count)])
+
+
+def test_cancel_restores_the_question_and_new_chat_keeps_what_an_edit_added(page, models):
+    exchange(page, models, "First")
+    button(page, "Edit").click()
+    message(page).fill("Mistake")
+    button(page, "Cancel").click()
+    button(page, "Edit").click()
+    expect(message(page)).to_have_value("First")
+    message(page).fill("Long work")
+    attach(page, "dog.png", DOG)
+    button(page, "New chat").click()
+    expect(message(page)).to_have_value("Long work")
+    message(page).press("Enter")
+    assert models.next().chat == [("user", DOG, "Long work")]
+
+
+def test_a_page_model_gets_its_own_prompt_and_an_answer_of_bare_tags_is_called_empty(page, models):
+    page.get_by_label("Model").select_option("org/pages")
+    attach(page, "page.png", CAT)
+    button(page, "Send").click()
+    asked = models.next()
+    assert asked.chat == [("user", CAT, "Convert this page to docling.")]
+    expect(page.locator(".question p")).to_have_text("Convert this page to docling.")
+    asked.finish("<doctag><text><loc_1><loc_1><loc_99><loc_99></text></doctag>")
+    expect(ended(page)).to_contain_text("The answer was empty")

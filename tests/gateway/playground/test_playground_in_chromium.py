@@ -10,6 +10,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.gateway.calls import ENDLESS, answer, chat, complete, held_origin, image_part, user, wait_for_job
+from tests.gateway.playground.scripted_models import ScriptedModels
 from tests.gateway.playground.steps import (
     CAT,
     DOG,
@@ -73,7 +74,7 @@ def test_an_error_names_the_bad_file_which_can_be_left_out(page):
     attach(page, "good.png", CAT)
     send(page, "First")
     ended(page)
-    attach(page, MARKUP, b"text", "text/plain")
+    attach(page, MARKUP, CAT[:60])
     attach(page, "fine.png", DOG)
     send(page, "Second")
     expect(ended(page).get_by_role("alert")).to_contain_text(f"{MARKUP}: ")
@@ -136,8 +137,18 @@ def test_a_phone_says_when_the_key_is_wrong_and_when_the_gateway_is_gone(browser
         page.keyboard.press("Escape")
 
         key.fill(" “sécret”\u200b")
-        message(page).fill("Still here")
+        expect(page.get_by_text("does not take this key")).to_be_hidden()
+        page.evaluate("""() => {
+            const problem = document.getElementById("key-problem");
+            window.said = "";
+            new MutationObserver(() => (said += problem.textContent)).observe(problem, {childList: true});
+        }""")
+        key.press("Enter")
         expect(status).to_have_text("Waiting for encoder and worker")
+        assert not page.evaluate("said")
+        expect(page.get_by_role("alert")).to_have_count(0)
+        expect(ended(page)).to_contain_text("Not sent: it needed the key")
+        message(page).fill("Still here")
         page.reload()
         expect(status).to_have_text("Waiting for encoder and worker")
         expect(key).to_be_hidden()
@@ -149,3 +160,18 @@ def test_a_phone_says_when_the_key_is_wrong_and_when_the_gateway_is_gone(browser
         stack.gateways[0].restart()
         expect(status).to_have_text("Waiting for encoder and worker")
         expect(message(page)).to_have_value("Still here")
+        expect(page.get_by_role("alert")).to_have_count(0)
+
+
+def test_a_question_sent_while_the_model_starts_can_be_retried_with_its_own_prompt(browser, lone_gateway):
+    stack, prompt = lone_gateway(), "Convert this page to docling."
+    with watched_page(browser, stack.base_url) as page:
+        page.goto(stack.base_url)
+        attach(page, "page.png", CAT)
+        button(page, "Send").click()
+        expect(ended(page).get_by_role("alert")).to_contain_text("No worker is running")
+        with ScriptedModels(stack.settings, {"org/pages": {"page_prompt": prompt}}).running() as models:
+            expect(ended(page)).to_contain_text("Not sent: the model was not running")
+            expect(page.get_by_role("alert")).to_have_count(0)
+            button(page, "Retry").click()
+            assert models.next().chat == [("user", CAT, prompt)]

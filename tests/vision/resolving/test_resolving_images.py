@@ -7,6 +7,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as Origin
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
+from PIL.PngImagePlugin import PngInfo
 
 from intarsia.errors import ImageError, InvalidRequest, PromptTooLong
 from intarsia.jobs.keys import job_key, new_job_id
@@ -98,6 +99,18 @@ async def test_a_repeat_costs_no_decode_and_no_pass_even_on_another_encoder(star
     again, pieces = await second.resolve(many_tiles(1))
     assert again == layout and all(piece.cached for piece in pieces)
     assert (len(decodes), first.tiles_encoded, second.tiles_encoded) == (1, 17, 0)
+
+
+async def test_new_rules_encode_again_only_the_files_whose_pixels_change(start_service, monkeypatch):
+    (linear := PngInfo()).add(b"gAMA", (100_000).to_bytes(4))
+    sources = [ImageSource(url=data_url(file_of(picture(1), pnginfo=linear))), one_tile(2)]
+    with monkeypatch.context() as released:  # which read no such tag
+        released.setattr("intarsia_media.decoder._RULES_VERSION", 4)
+        released.setattr("intarsia_media.raster.stated_encoding", lambda *_: None)
+        await (await start_service()).resolve(*sources)
+    _, pieces = await (await start_service()).resolve(*sources)
+    *tagged, plain = (piece.cached for piece in sorted(pieces, key=lambda piece: piece.index))
+    assert plain and tagged and not any(tagged)
 
 
 async def test_calls_that_bring_a_file_at_once_decode_it_once(vision, decodes):
