@@ -68,7 +68,8 @@ services:
       - sh
       - -c
       - |
-        umask 022  # the gateway syncs its files
+        umask 022  # the gateway syncs its files, as another user
+        [ ! -d /data/appendonlydir ] || chmod -R a+rX /data/appendonlydir
         export REDISCLI_AUTH=$$(cat /secrets/redis_password)
         exec sh /config/queue.sh <<END
         port 6379

@@ -154,6 +154,7 @@ def test_the_services_start_in_order_answer_a_question_and_stop(compose, conda_f
     with ExitStack() as cleanup:
         nursery, containers = Nursery(), {}
         cleanup.callback(nursery.close)
+        (logs := nursery.folder / "queue" / "appendonlydir").mkdir(0o700, parents=True)  # as 0.2 left it
         for name in order.static_order():
             for needed, how in services[name].get("depends_on", {}).items():
                 if how["condition"] == "service_healthy":
@@ -181,6 +182,7 @@ def test_the_services_start_in_order_answer_a_question_and_stop(compose, conda_f
             upload = {"files": {"file": b"PRIVATE"}, "data": {"purpose": "vision"}, "headers": key}
             file_id = http.post("/v1/files", **upload).json()["id"]
             assert http.delete(f"/v1/files/{file_id}", headers=key).status_code == 200
+        assert all(each.stat().st_mode & 0o004 for each in (logs, *logs.iterdir()))
         assert b"PRIVATE" in on_disk(nursery.folder / "queue")
         for name in ("queue", "cache"):
             with (
