@@ -85,7 +85,7 @@ def _item_encoding(data: bytes) -> Encoding | None:
     properties = list(islice(boxes(described[b"ipco"]), _MAX_PARTS))
     for number in _property_numbers(described[b"ipma"], int.from_bytes(parts[b"pitm"][4:8])):
         kind, content, _ = properties[number - 1]
-        if number and kind == b"colr" and content[:4] == b"nclx":
+        if number and kind == b"colr" and bytes(content[:4]) == b"nclx":
             primaries, transfer = struct.unpack_from(">HH", content, 4)
             return Encoding.of(primaries, transfer)
     return None
