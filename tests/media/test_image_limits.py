@@ -162,7 +162,7 @@ async def test_waiters_are_served_in_order_and_a_cancelled_one_frees_the_line():
 
 
 def test_the_manual_lists_every_limit_with_its_default():
-    manual = (Path(__file__).parents[3] / "docs" / "images.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "images.md").read_text()
     listed = dict(re.findall(r"^\| `(--[a-z-]+)` \| (\d+) \|", manual, re.MULTILINE))
     defaults = {flag_name(name): str(field.default) for name, field in Settings.model_fields.items()}
     assert listed.items() <= defaults.items()
