@@ -3,10 +3,13 @@
 from intarsia.v1.fleet_pb2 import ModelFacts
 from intarsia_runtime.models import model_fingerprint
 from intarsia_runtime.models.base import DecoderFamily
+from intarsia_runtime.models.embedders import EmbedderFamily
 from intarsia_worker.text.template import ChatTemplate
 
 
 def model_facts(family: DecoderFamily) -> ModelFacts:
+    if isinstance(family, EmbedderFamily):
+        return family.facts()
     checkpoint, template = family.checkpoint, ChatTemplate(family, {})
     statuses = [path.stat() for path in checkpoint.weight_files]
     return ModelFacts(

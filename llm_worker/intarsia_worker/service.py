@@ -19,6 +19,7 @@ from intarsia.transport.fleet import Announcer, process_id
 from intarsia.transport.vision_pool import VisionPool
 from intarsia.v1.fleet_pb2 import ModelFacts
 from intarsia_runtime.models import load_with_decoder
+from intarsia_runtime.models.last_token import LastTokenFamily
 from intarsia_runtime.tokenizers import load_tokenizer
 from intarsia_worker.engine.paged import PagedEngine
 from intarsia_worker.engine.protocol import Engine
@@ -27,6 +28,7 @@ from intarsia_worker.jobs.held_embeddings import HeldEmbeddings, max_embedding_b
 from intarsia_worker.jobs.lease_keeper import LeaseKeeper
 from intarsia_worker.jobs.loop import JobLoop
 from intarsia_worker.jobs.services import Services
+from intarsia_worker.text.embedded_input import InputRenderer
 from intarsia_worker.text.renderer import PromptRenderer
 
 log = logging.getLogger(__name__)
@@ -41,6 +43,8 @@ async def serve(settings: Settings) -> None:
         tokenizer = load_tokenizer(family)
         engine: Engine
         if settings.backend == "vllm":
+            if family.decoder.pools:
+                raise ConfigError(f"{settings.model} is an embedder, which --backend vllm cannot run")
             from intarsia_worker.vllm.engine import VllmEngine
 
             engine = await opened.enter_async_context(VllmEngine.open(family, tokenizer, settings, metrics))
@@ -50,17 +54,20 @@ async def serve(settings: Settings) -> None:
             engine = PagedEngine(family, tokenizer, settings, metrics)
         consumer = JobConsumer(queue, settings, process_id("worker"))
         fingerprint = family.checkpoint.tower_fingerprint if family.sees_images else ""
+        longest = engine.limits.max_model_len - 1
+        embedder = InputRenderer(family, tokenizer, longest) if isinstance(family, LastTokenFamily) else None
         services = Services(
             settings=settings,
             family=family,
             tokenizer=tokenizer,
-            renderer=PromptRenderer(family, tokenizer, engine.limits.max_model_len - 1),
+            renderer=PromptRenderer(family, tokenizer, longest),
             engine=engine,
             keeper=LeaseKeeper(consumer, settings.lease_seconds),
             vision=VisionPool(queue, settings, settings.model, fingerprint),
             store=EmbeddingStore(cache, settings),
             embeddings=HeldEmbeddings(max_embedding_bytes(settings)),
             metrics=metrics,
+            embedder=embedder,
         )
         limits = asdict(engine.limits)
         log.info(
@@ -68,6 +75,8 @@ async def serve(settings: Settings) -> None:
         )
         facts = ModelFacts(**limits, tower_fingerprint=fingerprint)
         facts.MergeFrom(model_facts(family))
+        if embedder:
+            facts.max_model_len = embedder.max_tokens
         gc.freeze()  # a full collection over the libraries' objects would be a gap in every stream
         announcer = Announcer(queue, "worker", settings.model, {}, metrics, facts=facts)
         await _serve_jobs(JobLoop(consumer, services), services, announcer)

@@ -30,6 +30,9 @@ TEXT_FAMILIES = ("llama", "qwen2", "qwen3")
 _MODULES |= dict.fromkeys(TEXT_FAMILIES, "text_only")
 EMBEDDERS, RERANKERS = ("siglip", "clip", "bert", "xlm_roberta"), ("bert_reranker", "xlm_roberta_reranker")
 _MODULES |= dict.fromkeys((*EMBEDDERS, *RERANKERS), "embedders")
+LAST_TOKEN_EMBEDDERS = ("qwen3_embedding", "qwen3_vl_embedding")
+_MODULES |= dict.fromkeys(LAST_TOKEN_EMBEDDERS, "last_token")
+_BASES |= {name: ["text_only", "qwen2_vl"] for name in LAST_TOKEN_EMBEDDERS}
 
 
 def cache_folder():

@@ -7,7 +7,7 @@ from contextlib import aclosing
 import numpy as np
 
 from intarsia.errors import InvalidRequest
-from intarsia.jobs.vectors import check_count
+from intarsia.jobs.vectors import check_count, check_dimensions
 from intarsia.tensors import FloatArray, tensor_from_array
 from intarsia.v1 import vision_pb2 as pb
 from intarsia.v1.common_pb2 import PRIORITY_BATCH
@@ -30,7 +30,7 @@ class Embedder:
     async def read_texts(self, request: pb.VectorsRequest) -> dict[int, Text]:
         """By their place among the inputs. It refuses a bad request before any tower runs."""
         check_count(len(request.inputs), "input")
-        self.family.check_dimensions(request.dimensions)
+        check_dimensions(request.dimensions, self.family.vector_width)
         for number, each in enumerate(request.inputs, 1):
             if each.HasField("image") and each.text:
                 raise InvalidRequest(f"input {number} has a text and an image; this model takes one", "input")

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from itertools import accumulate, count
 
 from intarsia.errors import IntarsiaError, prompt_too_long
-from intarsia.tensors import IntArray
+from intarsia.tensors import FloatArray, IntArray
 from intarsia.v1.jobs_pb2 import Logprob, Logprobs, Sampling, Tokens
 from intarsia_runtime.tokenizers.base import Tokenizer
 from intarsia_worker.engine.drafter import Drafter
@@ -46,6 +46,7 @@ class Generation:
         self.drafter = Drafter(tokenizer, len(prompt.token_ids), source)
         self.finish_reason = ""
         self.error: IntarsiaError | None = None
+        self.state: FloatArray | None = None
         self.first_token_at = self.last_token_at = 0.0
         self._sampling = sampling
         self._tokenizer = tokenizer
@@ -101,6 +102,11 @@ class Generation:
             self._unsent.logprobs.append(Logprobs(chosen=chosen, top=top))
         self.last_token_at = time.monotonic()
         self.first_token_at = self.first_token_at or self.last_token_at
+
+    def end_with(self, state: FloatArray) -> None:
+        """A decoder that `pools` gives this, and no token."""
+        self.state = state
+        self.finish_reason = self._unsent.finish_reason = "stop"
 
     def record_draft(self, num_drafted: int, num_accepted: int) -> None:
         self.drafter.record(num_accepted)

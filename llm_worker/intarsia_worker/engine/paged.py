@@ -164,7 +164,7 @@ class PagedEngine:
             if request := self._requests.get(generation):
                 # Later choices find the first one's blocks, which is no saving to report.
                 cached_tokens = self._generations[request][0].sequence.num_cached_tokens
-                request.on_progress(Progress(tokens, error, cached_tokens))
+                request.on_progress(Progress(tokens, error, cached_tokens, state=generation.state))
 
 
 def _source_text(request: Request) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NoReturn, Protocol
 
 from intarsia.errors import IntarsiaError
+from intarsia.tensors import FloatArray
 from intarsia.v1.jobs_pb2 import Sampling, Tokens
 from intarsia_worker.engine.prompt import Prompt
 from intarsia_worker.text.answer_shape import AnswerShape
@@ -29,6 +30,7 @@ class Progress:
     error: IntarsiaError | None = None  # Unavailable hands the job back to the queue, and any other ends it
     cached_tokens: int = 0  # of the request's prompt, served by the prefix cache
     lost_server: bool = False  # it died or hung while it had the request, which may be the cause
+    state: FloatArray | None = None  # of the prompt's last token, from a decoder that `pools`
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,6 +5,7 @@ import time
 from intarsia.errors import ConfigError, IntarsiaError
 from intarsia.settings import Settings
 from intarsia.telemetry.metrics import Metrics
+from intarsia.tensors import FloatArray
 from intarsia_runtime.models.base import DecoderSpec
 from intarsia_worker.engine.block_pool import BlockPool
 from intarsia_worker.engine.generation import Generation
@@ -65,6 +66,8 @@ class Stepper:
         generations = [self._generations[chunk.sequence] for chunk in chunks]
         prompts = [generation.prompt for generation in generations]
         batch = build_batch(chunks, prompts, self.runner.block_size, self._decoder.embedding_width)
+        if self._decoder.pools:
+            return self._pool_states(chunks, self.runner.logits(batch))
         batch_draws: list[Draw] = []
         for chunk, generation in zip(chunks, generations, strict=True):
             if chunk.num_logits:
@@ -81,6 +84,15 @@ class Stepper:
             self._update(generation, chunk, [next(sampled) for _ in range(chunk.num_logits)])
         self._pacer.record(len(batch.token_ids), num_prompt_tokens, time.monotonic() - started)
         return changed
+
+    def _pool_states(self, chunks: list[Chunk], states: FloatArray) -> list[Generation]:
+        for chunk in chunks:
+            self.scheduler.advance(chunk.sequence, chunk.end)
+        ended = [self._generations[chunk.sequence] for chunk in chunks if chunk.num_logits]
+        for generation, state in zip(ended, states, strict=True):
+            generation.end_with(state.copy())
+            self.remove(generation)
+        return ended
 
     def _plan_streams(self) -> dict[Generation, list[Draw]]:
         """Draft for the streams. Their draws come with it, since a grammar may shorten a draft."""

@@ -33,6 +33,7 @@ class PromptLoader:
         self, lease: Lease, services: Services, timeline: Timeline, may_hold: Callable[[], bool]
     ) -> None:
         self.awaits_images = False
+        self.is_truncated = False  # an embedder's text
         self.given_schema = ""  # of the answer, as the request wrote it
         self.ignored_fields: list[str] = []  # options that cannot apply to some image
         self.ready_at = time.monotonic()  # when the last embedding came
@@ -73,6 +74,11 @@ class PromptLoader:
         await on_prompt(prompt, [])
 
     async def _token_stream(self, job: Job) -> tuple[list[int], list[ImageSource]]:
+        if embedder := self._services.embedder:
+            if job.embedded.HasField("image") and not self._services.family.sees_images:
+                raise sees_no_images(job.model)
+            token_ids, sources, self.is_truncated = await asyncio.to_thread(embedder.render, job.embedded)
+            return token_ids, sources
         if not job.HasField("chat"):
             return list(job.tokens.ids), list(job.tokens.images)
         parts = (part for message in job.chat.messages for part in message.parts)

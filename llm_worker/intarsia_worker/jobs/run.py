@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Callable
 
-from intarsia.errors import IntarsiaError, InvalidRequest, Unavailable
+from intarsia.errors import IntarsiaError, InvalidRequest, Unavailable, wrong_task
 from intarsia.jobs.builder import validate_job
 from intarsia.jobs.formats import parse_stored
 from intarsia.jobs.results import Choice, Result
@@ -14,7 +14,8 @@ from intarsia.queue.consumer import Lease
 from intarsia.schemas.repair import enforceable_schema
 from intarsia.telemetry import tracing
 from intarsia.transport.rpc import error_message
-from intarsia.v1.common_pb2 import PRIORITY_BATCH
+from intarsia.v1.common_pb2 import PRIORITY_BATCH, Tensor
+from intarsia.v1.fleet_pb2 import TASK_EMBED, TASK_GENERATE
 from intarsia.v1.jobs_pb2 import Event, Final, Job, Started, Timeline
 from intarsia_worker.engine.prompt import Prompt
 from intarsia_worker.engine.protocol import Progress, Request
@@ -47,6 +48,7 @@ class JobRun:
         self._grammar: Grammar | None = None
         self._unenforced: list[str] = []
         self._request: Request | None = None
+        self._vector: Tensor | None = None
         self._num_new_tokens = 0
         self._first_token_at = 0.0
         self._num_unfinished = 0
@@ -103,6 +105,9 @@ class JobRun:
         validate_job(self.job)
         if self.job.model != self._services.settings.model:
             raise InvalidRequest(f"the job is for {self.job.model!r}, but is in another model's queue")
+        own = TASK_EMBED if self._services.embedder else TASK_GENERATE
+        if own != (wanted := TASK_EMBED if self.job.HasField("embedded") else TASK_GENERATE):
+            raise wrong_task(self.job.model, own, wanted)
         if not self.job.sampling.HasField("seed"):
             self.job.sampling.seed = int.from_bytes(hashlib.sha256(self.lease.job_id.encode()).digest()[:7])
         for name, value in self._services.family.default_sampling.items():
@@ -214,6 +219,12 @@ class JobRun:
                 waited = self.lease.age_seconds + self._first_token_at - self._claimed_at
                 self._services.metrics.observe("time_to_first_token_seconds", waited)
             self._append(Event(tokens=progress.tokens))
+        if progress.state is not None and (embedder := self._services.embedder):
+            try:
+                self._vector = embedder.family.vector_of(progress.state, self.job.embedded.dimensions)
+            except IntarsiaError as error:
+                self._ended.set_result(error)
+                return
         self._num_unfinished -= bool(progress.tokens.finish_reason)
         if progress.error or not self._num_unfinished:
             self.lease.lost_server = progress.lost_server
@@ -229,6 +240,8 @@ class JobRun:
             timeline.prefill_seconds = max(0, self._first_token_at - self._loader.ready_at)
             timeline.decode_seconds = time.monotonic() - self._first_token_at
         final = Final(error=error_message(error) if error else None, usage=usage, timeline=timeline)
+        if self._vector:
+            final.MergeFrom(Final(vector=self._vector, is_truncated=self._loader.is_truncated))
         self._services.keeper.append(self.lease, Event(final=final))
         tracing.record_job(self.lease.job_id, final, self._claimed_at)
         metrics.count("jobs_finished", outcome=error.code if error else "completed")

@@ -12,6 +12,7 @@ from intarsia_worker.engine.protocol import Engine
 from intarsia_worker.jobs.held_embeddings import HeldEmbeddings
 from intarsia_worker.jobs.lease_keeper import LeaseKeeper
 from intarsia_worker.jobs.schema_guard import SchemaGuard
+from intarsia_worker.text.embedded_input import InputRenderer
 from intarsia_worker.text.renderer import PromptRenderer
 
 
@@ -27,4 +28,5 @@ class Services:
     store: EmbeddingStore
     embeddings: HeldEmbeddings
     metrics: Metrics
+    embedder: InputRenderer | None = None  # if the model is one
     schemas: SchemaGuard = field(default_factory=SchemaGuard)

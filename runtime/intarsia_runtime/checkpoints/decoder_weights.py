@@ -38,7 +38,7 @@ def weights_of(spec: DecoderSpec) -> dict[str, Weight]:
             weights[f"{index}.{name}"] = replace(weight, parts=parts)
     weights["norm"] = Weight({"norm.weight": (spec.hidden_size,)})
     if not spec.tied_head:
-        weights["head"] = Weight({"lm_head.weight": table})
+        weights["head"] = Weight({"lm_head.weight": (spec.num_outputs, spec.hidden_size)})
     return weights
 
 

@@ -1,17 +1,15 @@
 """The model families, and how a model's name becomes one of them."""
 
 import hashlib
-from collections.abc import Mapping
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
 
 from intarsia.errors import ConfigError
 from intarsia.settings.model import ModelSettings
 from intarsia_runtime.checkpoints.checkpoint import ADAPTER_FILES, Checkpoint, is_adapter
 from intarsia_runtime.checkpoints.hub import find_model
 from intarsia_runtime.checkpoints.lora import AdaptedCheckpoint, read_adapter_config
-from intarsia_runtime.checkpoints.peek import base_of
+from intarsia_runtime.checkpoints.peek import base_of, listed_modules
 from intarsia_runtime.models.base import DecoderFamily, Family, TowerFamily
 from intarsia_runtime.models.embedders import TextTowerFamily
 
@@ -34,6 +32,11 @@ FAMILIES = {
     "roberta": "intarsia_runtime.models.bert.facts:Roberta",
     "xlm-roberta": "intarsia_runtime.models.bert.facts:Roberta",
 }
+# Where modules.json lists a pooling, these take the place of the families above.
+POOLED_FAMILIES = {
+    "qwen3": "intarsia_runtime.models.last_token:Qwen3Embedder",
+    "qwen3_vl": "intarsia_runtime.models.last_token:Qwen3VLEmbedder",
+}
 
 
 def load_family(settings: ModelSettings, latest: bool = False) -> Family:
@@ -43,7 +46,7 @@ def load_family(settings: ModelSettings, latest: bool = False) -> Family:
     if any(".lora_A." in name for name in checkpoint.weight_map):
         raise ConfigError(f"{settings.model} holds unmerged LoRA weights; merge them first")
     try:
-        return _family_class(settings.model, checkpoint.config)(checkpoint)
+        return _family_class(settings.model, checkpoint)(checkpoint)
     except KeyError as error:
         raise ConfigError(f"the configuration of {settings.model} lacks {error}") from None
 
@@ -71,7 +74,7 @@ def _open_checkpoint(settings: ModelSettings, latest: bool, may_be_adapter: bool
         if may_be_adapter and is_adapter(folder):
             read_adapter_config(folder)
         else:
-            _family_class(settings.model, Checkpoint(folder).config)
+            _family_class(settings.model, Checkpoint(folder))
 
     folder, digest_dir = find_model(settings, vet, latest), settings.cache_dir / "digests"
     if not (may_be_adapter and is_adapter(folder)):
@@ -93,7 +96,8 @@ def _open_checkpoint(settings: ModelSettings, latest: bool, may_be_adapter: bool
     return AdaptedCheckpoint(base, folder, digest_dir)
 
 
-def _family_class(model: str, config: Mapping[str, Any]) -> type[Family]:
+def _family_class(model: str, checkpoint: Checkpoint) -> type[Family]:
+    config = checkpoint.config
     model_type = config.get("model_type")
     text_only_qwen = model_type == "qwen" and "visual" not in config
     if model_type not in FAMILIES or text_only_qwen:
@@ -115,5 +119,6 @@ def _family_class(model: str, config: Mapping[str, Any]) -> type[Family]:
                 f"{model} is quantised with {method}, which is not supported; "
                 "use the original checkpoint, with --precision int8 to save memory"
             )
-    family: type[Family] = resolve_name(FAMILIES[model_type])
+    pools = any(kind == "Pooling" for kind, _ in listed_modules(checkpoint.folder))
+    family: type[Family] = resolve_name((FAMILIES | POOLED_FAMILIES if pools else FAMILIES)[model_type])
     return family

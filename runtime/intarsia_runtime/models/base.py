@@ -38,6 +38,11 @@ class DecoderSpec:
     max_positions: int
     tied_head: bool = False
     deepstack_layers: int = 0  # image features are added to the output of this many first layers
+    pools: bool = False  # its head gives a vector as wide as the stream, and no logits
+
+    @property
+    def num_outputs(self) -> int:
+        return self.hidden_size if self.pools else self.vocab_size
 
     @property
     def embedding_width(self) -> int:

@@ -10,7 +10,6 @@ from typing import Any, ClassVar, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from intarsia.errors import InvalidRequest
 from intarsia.tensors import FloatArray
 from intarsia.v1.common_pb2 import DETAIL_HIGH
 from intarsia.v1.fleet_pb2 import TASK_EMBED, ModelFacts, Task
@@ -104,12 +103,6 @@ class EmbedderFamily(Family):
             max_positions=self.rules.max_tokens,
             max_model_len=self.rules.max_tokens,
         )
-
-    def check_dimensions(self, dimensions: int) -> None:
-        if dimensions > self.vector_width:
-            raise InvalidRequest(
-                f"dimensions is {dimensions}, and the model's vectors have {self.vector_width}", "dimensions"
-            )
 
 
 class TextTowerFamily(EmbedderFamily):

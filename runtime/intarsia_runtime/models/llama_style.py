@@ -36,6 +36,7 @@ class LlamaStyleFamily(DecoderFamily):
     decoder_prefixes: ClassVar[tuple[str, ...]]  # where the decoder's tensors may be
     decoder_types: ClassVar[tuple[str, ...]] = ("llama",)
     text_defaults: ClassVar[Mapping[str, Any]] = LLAMA_DEFAULTS
+    pools: ClassVar[bool] = False  # as in `DecoderSpec`
     text_config_can_tie: ClassVar[bool] = True  # even where the outer config says that the head is not tied
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -56,7 +57,8 @@ class LlamaStyleFamily(DecoderFamily):
             norm=RmsNorm(text["rms_norm_eps"]),
             rope_base=float(self.rope["rope_theta"]),
             max_positions=text["max_position_embeddings"],
-            tied_head=checkpoint.ties_head(self._head_name is not None, self.text_config_can_tie),
+            tied_head=checkpoint.ties_head(self.pools or bool(self._head_name), self.text_config_can_tie),
+            pools=self.pools,
         )
         self.span_start_id = self.decoder.vocab_size
         self._added_stop_ids = self._adapters_stop_ids()

@@ -12,7 +12,7 @@ from intarsia_runtime.models.embedders import EmbedderFamily
 from intarsia_runtime.models.text_tower import Text
 
 # A text with more characters than this for each token that fits is too long, and the rest is never read.
-_MOST_CHARACTERS_PER_TOKEN = 100
+MOST_CHARACTERS_PER_TOKEN = 100
 _TEXTS_AT_ONCE = 64  # the library's results are large
 
 
@@ -21,7 +21,7 @@ class TextReader:
 
     def __init__(self, family: EmbedderFamily) -> None:
         folder, self._rules = family.checkpoint.folder, family.rules
-        self._most_characters = self._rules.max_tokens * _MOST_CHARACTERS_PER_TOKEN
+        self._most_characters = self._rules.max_tokens * MOST_CHARACTERS_PER_TOKEN
         self._backend = backend = open_tokenizer(folder)
         backend.encode_special_tokens = True
         named = {name: backend.token_to_id(text) for name, text in special_tokens_in(folder).items()}
@@ -34,7 +34,7 @@ class TextReader:
             for token_id, token in backend.get_added_tokens_decoder().items()
             if token.special and token_id != named.get("unk_token")
         }
-        self._alone, self._paired = _Frame(backend.encode("a")), _Frame(backend.encode("a", "a"))
+        self._alone, self._paired = Frame(backend.encode("a")), Frame(backend.encode("a", "a"))
 
     def texts(self, texts: Sequence[tuple[int, str]], purpose: int, truncate: bool) -> list[Text]:
         """Each text comes with the number by which an error names it."""
@@ -45,7 +45,7 @@ class TextReader:
         for (number, _), (words, is_whole) in zip(texts, encoded, strict=True):
             is_cut = len(words) > room or not is_whole
             if is_cut and not truncate:
-                raise self.too_long(f"input {number}", len(words) + self._alone.size, is_whole, "input")
+                raise self._too_long(f"input {number}", len(words) + self._alone.size, is_whole, "input")
             ids = [*before, *words[:room], *after]
             if not ids:
                 raise InvalidRequest(f"input {number} is empty", "input")
@@ -62,7 +62,7 @@ class TextReader:
             is_cut = len(asked) + len(words) > room or not is_whole
             if is_cut and not truncate:
                 total = len(asked) + len(words) + self._paired.size
-                raise self.too_long(f"document {number}, with the query,", total, is_whole, "documents")
+                raise self._too_long(f"document {number}, with the query,", total, is_whole, "documents")
             # The longer text gives way first, and keeps the odd token, as in Transformers.
             kept = min(len(asked), max(room - len(words), (room + (len(asked) > len(words))) // 2))
             first = [*before, *asked[:kept], *between]
@@ -73,10 +73,9 @@ class TextReader:
     def words(self, text: str) -> list[int]:
         return next(self._encode([text]))[0]
 
-    def too_long(self, what: str, tokens: int, is_whole: bool, param: str) -> PromptTooLong:
-        limit = f"the limit is {self._rules.max_tokens} tokens; shorten it, or set truncate"
+    def _too_long(self, what: str, tokens: int, is_whole: bool, param: str) -> PromptTooLong:
         size = f"{tokens} tokens" if is_whole else f"over {self._most_characters:,} characters"
-        return PromptTooLong(f"{what} has {size}, and {limit}", param)
+        return too_long(what, size, self._rules.max_tokens, param)
 
     def _encode(self, texts: Sequence[str]) -> Iterator[tuple[list[int], bool]]:
         """Each text's ids, and whether all of it was read."""
@@ -92,7 +91,12 @@ class TextReader:
                 yield ids, len(text) <= self._most_characters
 
 
-class _Frame:
+def too_long(what: str, size: str, limit: int, param: str) -> PromptTooLong:
+    advice = "shorten it, or set truncate"
+    return PromptTooLong(f"{what} has {size}, and the limit is {limit} tokens; {advice}", param)
+
+
+class Frame:
     """The tokens that the tokenizer puts before, between and after texts, learnt from a probe."""
 
     def __init__(self, probe: Encoding) -> None:

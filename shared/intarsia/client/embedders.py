@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from redis.asyncio import Redis
 
+from intarsia.client.embedding_jobs import vectors_by_jobs
 from intarsia.errors import Unavailable, wrong_task
 from intarsia.queue import JobQueue
 from intarsia.queue.demand import encoder_loaded
@@ -44,6 +45,8 @@ class Embedders:
 
     async def vectors(self, request: VectorsRequest) -> VectorsReply:
         offer = await self._offer(request.model, TASK_EMBED)
+        if offer and offer.facts.pools_decoder and self._queue:
+            return await vectors_by_jobs(request, offer.facts, self._queue, self._settings)
         return await self._call(request.model, offer, lambda stub, to: stub.Vectors(request, metadata=to))
 
     async def rerank(self, request: RerankRequest) -> RerankReply:

@@ -18,7 +18,7 @@ from intarsia.jobs.template_options import validate_template_options
 from intarsia.jobs.tools import validate_tools
 from intarsia.settings import Settings
 from intarsia.v1.common_pb2 import DETAIL_AUTO, DETAIL_HIGH, DETAIL_LOW, PRIORITY_LIVE, ImageSource, Priority
-from intarsia.v1.jobs_pb2 import Chat, Job, Message, Sampling, TokenInput
+from intarsia.v1.jobs_pb2 import Chat, EmbeddedInput, Job, Message, Sampling, TokenInput
 
 UPLOAD_SCHEME = "upload:"
 DETAILS = {"auto": DETAIL_AUTO, "low": DETAIL_LOW, "high": DETAIL_HIGH, "original": DETAIL_HIGH}
@@ -117,6 +117,9 @@ class JobBuilder:
     ) -> Submission:
         return self._submission(Job(tokens=tokens, sampling=sampling, priority=priority))
 
+    def embedding(self, embedded: EmbeddedInput, priority: Priority.ValueType) -> Submission:
+        return self._submission(Job(embedded=embedded, priority=priority))
+
     def _submission(self, job: Job) -> Submission:
         job.format_version, job.id, job.model = FORMAT_VERSION, new_job_id(self._model), self._model
         validate_job(job)
@@ -161,6 +164,11 @@ def validate_job(job: Job) -> None:
         _validate_chat(job.chat.messages)
         validate_tools(job.chat)
         validate_template_options(job.chat)
+    elif job.HasField("embedded"):
+        if (size := len(job.embedded.text.encode())) > MAX_TEXT_BYTES:
+            raise InvalidRequest(f"the text has {size} bytes, and the limit is {MAX_TEXT_BYTES}", "input")
+        if job.sampling.ByteSize():
+            raise InvalidRequest("a job that asks for a vector takes no sampling settings")
     elif not job.tokens.ids:
         raise InvalidRequest("the job has neither messages nor token ids")
     validate_sampling(job.sampling)

@@ -48,6 +48,7 @@ class Job(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     CHAT_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
+    EMBEDDED_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     TRACE_CONTEXT_FIELD_NUMBER: _builtins.int
@@ -64,6 +65,8 @@ class Job(_message.Message):
     @_builtins.property
     def tokens(self) -> Global___TokenInput: ...
     @_builtins.property
+    def embedded(self) -> Global___EmbeddedInput: ...
+    @_builtins.property
     def sampling(self) -> Global___Sampling: ...
     @_builtins.property
     def trace_context(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
@@ -77,16 +80,17 @@ class Job(_message.Message):
         model: _builtins.str = ...,
         chat: Global___Chat | None = ...,
         tokens: Global___TokenInput | None = ...,
+        embedded: Global___EmbeddedInput | None = ...,
         sampling: Global___Sampling | None = ...,
         priority: _common_pb2.Priority.ValueType = ...,
         trace_context: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         note: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "input", b"input", "sampling", b"sampling", "tokens", b"tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "embedded", b"embedded", "input", b"input", "sampling", b"sampling", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "format_version", b"format_version", "id", b"id", "input", b"input", "model", b"model", "note", b"note", "priority", b"priority", "sampling", b"sampling", "tokens", b"tokens", "trace_context", b"trace_context"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "embedded", b"embedded", "format_version", b"format_version", "id", b"id", "input", b"input", "model", b"model", "note", b"note", "priority", b"priority", "sampling", b"sampling", "tokens", b"tokens", "trace_context", b"trace_context"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_input: _TypeAlias = _typing.Literal["chat", "tokens"]  # noqa: Y015
+    _WhichOneofReturnType_input: _TypeAlias = _typing.Literal["chat", "tokens", "embedded"]  # noqa: Y015
     _WhichOneofArgType_input: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_input) -> _WhichOneofReturnType_input | None: ...
 
@@ -304,6 +308,42 @@ class TokenInput(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___TokenInput: _TypeAlias = TokenInput  # noqa: Y015
+
+@_typing.final
+class EmbeddedInput(_message.Message):
+    """For an embedder with a decoder. The job writes no tokens, and its final event has the vector."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    IMAGE_FIELD_NUMBER: _builtins.int
+    PURPOSE_FIELD_NUMBER: _builtins.int
+    TRUNCATE_FIELD_NUMBER: _builtins.int
+    DIMENSIONS_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """Either or both. The image comes first."""
+    purpose: _common_pb2.Purpose.ValueType
+    """As in a VectorsRequest."""
+    truncate: _builtins.bool
+    dimensions: _builtins.int
+    @_builtins.property
+    def image(self) -> _common_pb2.ImageSource: ...
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        image: _common_pb2.ImageSource | None = ...,
+        purpose: _common_pb2.Purpose.ValueType = ...,
+        truncate: _builtins.bool = ...,
+        dimensions: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["image", b"image"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dimensions", b"dimensions", "image", b"image", "purpose", b"purpose", "text", b"text", "truncate", b"truncate"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EmbeddedInput: _TypeAlias = EmbeddedInput  # noqa: Y015
 
 @_typing.final
 class GivenEmbedding(_message.Message):
@@ -717,6 +757,9 @@ class Final(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
     TIMELINE_FIELD_NUMBER: _builtins.int
+    VECTOR_FIELD_NUMBER: _builtins.int
+    IS_TRUNCATED_FIELD_NUMBER: _builtins.int
+    is_truncated: _builtins.bool
     @_builtins.property
     def error(self) -> _common_pb2.Error:
         """Unset when the job completed. The code of a cancelled job is "cancelled"."""
@@ -725,16 +768,22 @@ class Final(_message.Message):
     def usage(self) -> Global___Usage: ...
     @_builtins.property
     def timeline(self) -> Global___Timeline: ...
+    @_builtins.property
+    def vector(self) -> _common_pb2.Tensor:
+        """Of an `embedded` input: float32 values of length 1, and whether its text lost its end."""
+
     def __init__(
         self,
         *,
         error: _common_pb2.Error | None = ...,
         usage: Global___Usage | None = ...,
         timeline: Global___Timeline | None = ...,
+        vector: _common_pb2.Tensor | None = ...,
+        is_truncated: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "timeline", b"timeline", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "timeline", b"timeline", "usage", b"usage", "vector", b"vector"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "timeline", b"timeline", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "is_truncated", b"is_truncated", "timeline", b"timeline", "usage", b"usage", "vector", b"vector"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -468,7 +468,9 @@ class VectorsReply(_message.Message):
 
     @_builtins.property
     def rows(self) -> _containers.RepeatedCompositeFieldContainer[Global___VectorRow]:
-        """In order. A PDF or a TIFF has one for each page, and a video for each frame that is taken."""
+        """In order. A PDF or a TIFF has one for each page, and a video for each frame that is taken.
+        An embedder with a decoder gives one for the whole file, or for each page that `pages` names.
+        """
 
     @_builtins.property
     def ignored_fields(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...

@@ -64,7 +64,7 @@ class NativeRunner(Runner):
     def logits(self, batch: StepBatch) -> FloatArray:
         spec, take = self._spec, self._scratch.take
         tokens, frequencies = len(batch.token_ids), batch.rope_angles.shape[1]
-        logits = take("logits", len(batch.logit_rows), padded(spec.vocab_size))
+        logits = take("logits", len(batch.logit_rows), padded(spec.num_outputs))
         values: dict[str, int | NDArray[Any]] = {
             "tokens": tokens,
             "num_logits": len(logits),
@@ -80,7 +80,7 @@ class NativeRunner(Runner):
         if self.num_states:
             values |= self._address_states(batch)
         self._team.run(self._step.program, values | self._embed(batch) | self._address(batch))
-        return logits[:, : spec.vocab_size]
+        return logits[:, : spec.num_outputs]
 
     def _embed(self, batch: StepBatch) -> dict[str, int | NDArray[Any]]:
         size, spliced = self._spec.hidden_size, len(batch.splice_rows)

@@ -90,7 +90,10 @@ class TorchRunner(Runner):
         spec = self._model.decoder.spec
         batch = hungriest_step(spec, settings.max_step_tokens, self._longest_context, self._most_rows)
         draw = Draw(
-            num_logprobs=1, allowed=np.full(-(-spec.vocab_size // 32), -1, np.int32), temperature=1, top_p=0.9
+            num_logprobs=1,
+            allowed=np.full(-(-spec.num_outputs // 32), -1, np.int32),
+            temperature=1,
+            top_p=0.9,
         )
         draws = [draw] * len(batch.logit_rows)
         peak = self._profile.peak_bytes(lambda: sample_on_device(self._model.logits(batch), draws))

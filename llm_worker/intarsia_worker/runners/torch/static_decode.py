@@ -57,7 +57,7 @@ class StaticDecode:
         self._starts = torch.arange(rows + 1, dtype=torch.int32, device=device)
         self._state_slots = torch.zeros(2, rows, dtype=torch.int64, device=device)  # sources, saves
         self._rotation = torch.zeros(rows, spec.rotary_size // 2 + 1, device=device)
-        self._logits = model.embedding.new_empty(rows, spec.vocab_size)
+        self._logits = model.embedding.new_empty(rows, spec.num_outputs)
         if profile.has_graphs:
             for bucket in reversed(self._buckets):  # the largest first: the others then reuse its memory
                 self._replay(bucket, self._context_bucket(1))

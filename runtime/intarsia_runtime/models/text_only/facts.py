@@ -10,12 +10,12 @@ from intarsia_runtime.models.llama_style import LLAMA_DEFAULTS, LlamaStyleFamily
 
 class Llama(LlamaStyleFamily):
     name = "llama"
-    decoder_prefixes = ("model.",)
+    decoder_prefixes: ClassVar[tuple[str, ...]] = ("model.",)
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         # A classifier or a reward model has no output head, and would pass for one with a tied head.
         for architecture in checkpoint.config.get("architectures") or ():
-            if not architecture.endswith("ForCausalLM"):
+            if not (self.pools or architecture.endswith("ForCausalLM")):
                 raise ConfigError(f"the model in {checkpoint.folder} is a {architecture}, and writes no text")
         super().__init__(checkpoint)
         if self.decoder.tied_head and not checkpoint.config.get("tie_word_embeddings"):
