@@ -13,7 +13,7 @@ from intarsia.telemetry import tracing
 from intarsia.transport.connections import reaching
 from intarsia.wire import ignored_fields
 from intarsia.wire.statuses import CLIENT_LEFT, HttpError, as_public
-from intarsia_gateway import job_routes, operations, queue_routes
+from intarsia_gateway import call_routes, job_routes, operations, queue_routes
 from intarsia_gateway.context import Gateway
 from intarsia_gateway.http.authentication import Callers
 from intarsia_gateway.http.job_replies import JobReply
@@ -31,6 +31,7 @@ TABLES = [
     ollama_routes.TABLE,
     job_routes.TABLE,
     queue_routes.TABLE,
+    call_routes.TABLE,
     operations.TABLE,
     playground_routes.TABLE,
 ]

@@ -9,11 +9,12 @@ from typing import Any
 
 from redis.asyncio import Redis
 
-from intarsia.errors import Unavailable, sees_no_images
+from intarsia.errors import TASK_NOUNS, InvalidRequest, Unavailable, sees_no_images, wrong_task
 from intarsia.settings import Settings
 from intarsia.transport.connections import reaching
 from intarsia.transport.fleet import KNOWN_MODELS_KEY, members
 from intarsia.transport.offers import Offer, Offers
+from intarsia.v1.fleet_pb2 import TASK_GENERATE, Task
 from intarsia.v1.jobs_pb2 import Job
 from intarsia.wire.model_names import is_another_checkpoint
 from intarsia.wire.statuses import HttpError
@@ -30,6 +31,7 @@ class Catalog:
         self._redis = redis
         self._grace_seconds = settings.worker_grace_seconds
         self._known: set[str] = set()
+        self._tasks: dict[str, Task.ValueType] = {}  # of the known models that this gateway has seen
         self._missing_since: dict[str, float] = {}
         self._shared_at = -math.inf
         self._look: asyncio.Task[None] | None = None
@@ -56,26 +58,36 @@ class Catalog:
         }
 
     async def resolve(self, name: str) -> str:
-        """The name of the model that answers for `name`."""
+        """The name of the chat model that answers for `name`."""
         return (await self.offer_for(name)).name
 
-    async def offer_for(self, name: str) -> Offer:
-        """The model that answers for `name`. Waits a moment for a worker that has only just gone."""
-        if self._meant(name) not in self.offers.models:
+    async def offer_for(self, name: str, task: Task.ValueType | None = TASK_GENERATE) -> Offer:
+        """The model that answers for `name` and does `task`, or with None any task.
+
+        Waits a moment for one that has only just gone.
+        """
+        if self._meant(name, task) not in self.offers.models:
             await self.refresh()
-        while not (model := self._meant(name)) or model not in self.offers.models:
-            if self.offers.models and model is None:
+        while not (model := self._meant(name, task)) or model not in self.offers.models:
+            if able := [] if model else self.offers.able_to(task):
                 message = (
-                    f"the model {name[:200]!r} is not served; these are: {', '.join(self.offers.models)}. "
+                    f"the model {name[:200]!r} is not served; these are: {', '.join(able)}. "
                     "Name one of them, or give the server --model, --alias or --default-model"
                 )
                 raise HttpError(404, "model_not_found", message, "model")
-            awaited = self._known & {model} if model else self._known
+            awaited = self._known & {model} if model else self._known_to_do(task)
+            if task is not None and self.offers.models and not (model or awaited):
+                served = ", ".join(self.offers.models)
+                message = f"this needs {TASK_NOUNS[task]}; give the server one with --model, beside {served}"
+                raise InvalidRequest(message, "model")
             if all(self.seconds_missing(other) >= self._grace_seconds for other in awaited):
                 raise no_worker(model or name)
             await asyncio.sleep(RETRY_SECONDS)
             await self.refresh()
-        return self.offers.models[model]
+        offer = self.offers.models[model]
+        if task is not None and offer.facts.task != task:
+            raise wrong_task(model, offer.facts.task, task)
+        return offer
 
     def check_images(self, job: Job) -> None:
         """The worker would refuse it too, but the model may have to be loaded first."""
@@ -88,13 +100,15 @@ class Catalog:
         now = time.monotonic()
         return now - self._missing_since.get(model, now)
 
-    def _meant(self, name: str) -> str | None:
+    def _known_to_do(self, task: Task.ValueType | None) -> set[str]:
+        return {model for model in self._known if task in (None, self._tasks.get(model, TASK_GENERATE))}
+
+    def _meant(self, name: str, task: Task.ValueType | None) -> str | None:
         if model := self.offers.named(name) or (name if name in self._known else None):
             return model
-        model = self.offers.fallback
-        return (
-            None if model and not self.offers.default_model and is_another_checkpoint(name, model) else model
-        )
+        model = self.offers.fallback if task is None else self.offers.fallback_for(task)
+        is_default = self.offers.default_model if task is None else self.offers.default_for(task)
+        return None if model and not is_default and is_another_checkpoint(name, model) else model
 
     async def _read_fleet(self) -> None:
         fleet = await members(self._redis)
@@ -104,6 +118,8 @@ class Catalog:
             self._shared_at = now
         self.offers = replace(self.offers, models=Offers.of(fleet).models)
         self.has_encoder = any(member.role == "encoder" for member in fleet)
+        tasks = self._tasks | {name: offer.facts.task for name, offer in self.offers.models.items()}
+        self._tasks = {model: task for model, task in tasks.items() if model in self._known}
         missing = self._known - self.offers.models.keys()
         self._missing_since = {model: self._missing_since.get(model, now) for model in missing}
 

@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from redis.asyncio import Redis
 
@@ -14,6 +16,9 @@ from intarsia_gateway.http.bodies import BodyBudget
 from intarsia_gateway.storage.batches import OpenAIBatchStore
 from intarsia_gateway.storage.files import FileStore
 from intarsia_gateway.storage.kept_uploads import KeptUploads
+
+if TYPE_CHECKING:
+    from intarsia.client.embedders import Embedders
 
 
 class Gateway:
@@ -30,6 +35,17 @@ class Gateway:
         self.metrics = Metrics()
         self.metrics.gauge("open_streams", 0)
         self._cut_offs: set[asyncio.Future[None]] = set()
+
+    @cached_property
+    def embedders(self) -> "Embedders":
+        from intarsia.client.embedders import Embedders  # here, since it loads gRPC
+
+        return Embedders(self.settings, self.redis, self.queue)
+
+    async def close(self) -> None:
+        if "embedders" in vars(self):
+            await self.embedders.aclose()
+        await self.queue.close()
 
     @contextmanager
     def open_reply(self) -> Iterator[asyncio.Future[None]]:

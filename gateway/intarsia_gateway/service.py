@@ -58,7 +58,7 @@ async def serve(settings: Settings) -> None:
                 log.info("listening on %s", address)
                 await _serve_http(gateway, listener, batches)
                 watcher.cancel()
-            await gateway.queue.close()
+            await gateway.close()
 
 
 async def _serve_http(gateway: Gateway, listener: socket.socket, batches: asyncio.Task[None]) -> None:

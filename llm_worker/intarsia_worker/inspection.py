@@ -10,7 +10,9 @@ from intarsia.errors import IntarsiaError
 from intarsia.settings import Settings, load_settings
 from intarsia.telemetry.logs import configure_logging
 from intarsia.transport.fleet import facts_as_json
-from intarsia_runtime.models import load_with_decoder
+from intarsia_runtime.checkpoints.peek import lacks_decoder
+from intarsia_runtime.models import load_with_decoder, load_with_tower
+from intarsia_runtime.models.embedders import TextTowerFamily
 from intarsia_runtime.tokenizers import load_tokenizer
 from intarsia_worker.facts import model_facts
 from intarsia_worker.runners.estimates import expected_max_model_len, expected_pool_bytes
@@ -18,7 +20,8 @@ from intarsia_worker.text.renderer import PromptRenderer
 
 
 def _facts(settings: Settings, takes_free_memory: bool) -> dict[str, Any]:
-
+    if lacks_decoder(settings) and isinstance(embedder := load_with_tower(settings), TextTowerFamily):
+        return facts_as_json(embedder.facts())
     family = load_with_decoder(settings)
     PromptRenderer(family, load_tokenizer(family))
     facts = model_facts(family)

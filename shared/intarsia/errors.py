@@ -99,10 +99,12 @@ def sees_no_images(model: str) -> InvalidRequest:
     return InvalidRequest(f"the model {model!r} reads only text, and the request has an image", "messages")
 
 
+TASK_NOUNS = ("a chat model", "an embedder", "a reranker")  # by `fleet_pb2.Task`
+
+
 def wrong_task(model: str, task: int, wanted: int) -> InvalidRequest:
-    """Both are values of `fleet_pb2.Task`."""
-    kinds = ("a chat model", "an embedder", "a reranker")
-    return InvalidRequest(f"the model {model!r} is {kinds[task]}, and this needs {kinds[wanted]}", "model")
+    message = f"the model {model!r} is {TASK_NOUNS[task]}, and this needs {TASK_NOUNS[wanted]}"
+    return InvalidRequest(message, "model")
 
 
 def describe(error: BaseException) -> str:

@@ -12,6 +12,8 @@ from redis.asyncio import Redis
 from intarsia.errors import ConfigError
 from intarsia.settings import Settings
 from intarsia.telemetry.logs import size_text
+from intarsia.transport.offers import needs_workers
+from intarsia_runtime.checkpoints.peek import lacks_decoder
 from intarsia_runtime.cpu import available_memory
 from intarsia_stack.inspection import inspect_models
 from intarsia_stack.managed_model import ManagedModel
@@ -35,11 +37,17 @@ async def manage_models(
 ) -> "ModelKeeper":
     """Checks the models, and offers them to the fleet."""
     models: list[ManagedModel] = []
-    all_workers = settings.workers * min(len(names), MODELS_TOGETHER)
+    each = (settings.model_copy(update={"model": name}) for name in names)
+    num_decoders = len(names) - await asyncio.to_thread(sum, map(lacks_decoder, each))
+    all_workers = settings.workers * min(num_decoders, MODELS_TOGETHER)
     found = await inspect_models(nursery, settings.model_copy(update={"workers": all_workers}), names)
     for name, (facts, pool_bytes) in zip(names, found, strict=True):
         own: dict[str, Any] = {"model": name}
-        if facts.text_only:
+        if not needs_workers(facts):
+            own |= {"workers": 0, "encoders": max(1, settings.encoders)}
+            if num_decoders and workers_take_free_memory(settings):  # or each turn of a chat would swap them
+                own |= {"device": "cpu", "encoder": "auto", "precision": "auto"}
+        elif facts.text_only:
             own["encoders"] = 0
         if any(model.settings.encoders for model in models):
             own["grpc_port"] = 0
@@ -69,7 +77,8 @@ class ModelKeeper:
         self._unload_seconds = seconds or float("inf")
         for model in models:
             model.facts.unload_seconds = seconds
-        self._one_at_a_time = workers_take_free_memory(settings)
+        # Each of these fills the accelerator, so only one is loaded at a time.
+        self._rivals = {m for m in models if m.settings.workers and workers_take_free_memory(settings)}
         self._needs = {model: needed_memory(model.settings, model.facts.parameters) for model in models}
         # Measured while no model is loaded: weights are mapped files, which the system counts as available.
         self._memory = 0
@@ -150,9 +159,12 @@ class ModelKeeper:
                 f"it does not fit in memory: it needs at least {size_text(needed)}, and "
                 f"{size_text(self._memory)} is available; free memory, or lower --precision or --kv-cache-mb"
             )
-        if self._one_at_a_time or not self._resident:
+        if self._rivals_of(model) or not self._resident:
             return not self._resident
         return sum(map(self._memory_when_busy, (model, *self._resident))) <= self._memory
+
+    def _rivals_of(self, model: ManagedModel) -> set[ManagedModel]:
+        return self._resident & self._rivals if model in self._rivals else set()
 
     def _memory_when_busy(self, model: ManagedModel) -> int:
         default_pools = 0 if model.settings.kv_cache_mb else model.settings.workers * model.pool_bytes
@@ -160,7 +172,7 @@ class ModelKeeper:
 
     def _ask_one_to_leave(self, newcomer: ManagedModel, even_if_busy: bool) -> None:
         """The one that was used longest ago."""
-        loaded = [model for model in self._resident if model.facts.state == "loaded"]
+        loaded = [m for m in self._rivals_of(newcomer) or self._resident if m.facts.state == "loaded"]
         if willing := [model for model in loaded if even_if_busy or not model.is_wanted]:
             leaver = min(willing, key=lambda model: model.used_at)
             log.info("unloading %s to make room for %s", leaver.name, newcomer.name)

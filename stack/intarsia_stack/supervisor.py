@@ -116,14 +116,16 @@ class LocalStack:
         return [*self._services, *(service for model in self._managed for service in model.services)]
 
     async def _start_services(self, roles: Sequence[str]) -> None:
-        from intarsia_runtime.checkpoints.peek import is_text_only
+        from intarsia_runtime.checkpoints.peek import is_text_only, lacks_decoder
 
         plan = [each for each in plan_services(self.settings, self._serving) if each[0] in roles]
-        # The others are already starting while the model's configuration is read.
-        for role, settings in sorted(plan, key=lambda each: each[0] == "vision"):
+        for role, settings in plan:
+            # With no encoder either, the worker is left to say why the model cannot run.
+            if role == "worker" and settings.encoders and await asyncio.to_thread(lacks_decoder, settings):
+                continue
+            if role == "vision" and await asyncio.to_thread(is_text_only, settings):
+                continue
             number = 1 + sum(service.role == role for service in self._services)
-            if (role, number) == ("vision", 1) and await asyncio.to_thread(is_text_only, settings):
-                break
             self._services.append(Service(self._nursery, role, number, settings))
             self._services[-1].start()
 

@@ -206,3 +206,23 @@ async def test_two_workers_may_not_each_take_all_of_an_accelerator():
     with pytest.raises(ConfigError, match="set --kv-cache-mb to share it"):
         async with local_stack(load_settings(device="cuda", workers=2)):
             pass
+
+
+async def test_on_an_accelerator_an_embedder_stays_beside_the_one_chat_model(redis):
+    names = [str(tiny_checkpoint(family)) for family in ("llama", "qwen2", "bert")]
+    with closing(Nursery()) as nursery:
+        async with AsyncExitStack() as offers:
+            keeper = await on_demand.manage_models(
+                nursery, redis, load_settings(device="cuda"), names, offers
+            )
+    first, second, embedder = keeper.models
+    assert (embedder.settings.device, embedder.settings.workers, first.all_workers) == ("cpu", 0, 2)
+    assert keeper._fits(embedder)
+    keeper._resident.add(embedder)
+    assert keeper._fits(first)
+    keeper._resident.add(first)
+    first.facts.state = embedder.facts.state = "loaded"
+    first.used_at = 1
+    assert not keeper._fits(second)
+    keeper._ask_one_to_leave(second, even_if_busy=False)
+    assert keeper._leaving == {first}

@@ -1,9 +1,11 @@
 import pytest
 
+from intarsia.errors import InvalidRequest, Unavailable
 from intarsia.settings import load_settings
 from intarsia.telemetry.metrics import Metrics
 from intarsia.transport.connections import queue_redis
 from intarsia.transport.fleet import Announcer
+from intarsia.v1.fleet_pb2 import TASK_EMBED, ModelFacts
 from intarsia.wire.statuses import HttpError
 from intarsia_gateway.catalog import Catalog
 
@@ -25,6 +27,20 @@ async def test_the_only_model_answers_to_any_name_but_another_checkpoints(redis_
                 await catalog.resolve(name)
         covered = Catalog(redis, load_settings(default_model=MODEL))
         assert {await covered.resolve(name) for name in OTHERS} == {MODEL}
+
+
+async def test_a_placeholder_means_the_only_model_of_its_kind_even_while_that_is_away(redis_url):
+    settings = load_settings(redis_url=redis_url, worker_grace_seconds=0, default_model=MODEL)
+    async with queue_redis(settings) as redis, Announcer(redis, "worker", MODEL, {}, Metrics()):
+        catalog = Catalog(redis, settings)
+        with pytest.raises(InvalidRequest, match="needs an embedder; give the server one with --model"):
+            await catalog.offer_for("text-embedding-3-small", TASK_EMBED)
+        async with Announcer(redis, "encoder", "org/e5", {}, Metrics(), facts=ModelFacts(task=TASK_EMBED)):
+            assert (await catalog.offer_for("text-embedding-3-small", TASK_EMBED)).name == "org/e5"
+            assert await catalog.resolve("gpt-4o") == MODEL
+        await catalog.refresh()
+        with pytest.raises(Unavailable):
+            await catalog.offer_for("text-embedding-3-small", TASK_EMBED)
 
 
 def test_another_checkpoint_is_a_404_in_every_dialect(http, tiny_stack):

@@ -10,6 +10,7 @@ from starlette.responses import Response
 
 from intarsia.jobs.request_validation import Schema
 from intarsia.transport.offers import Offer
+from intarsia.v1.fleet_pb2 import TASK_EMBED, TASK_GENERATE
 from intarsia_gateway.context import Gateway
 from intarsia_gateway.http.json_output import json_response
 
@@ -41,13 +42,14 @@ async def list_loaded_models(gateway: Gateway, request: Request) -> Response:
 
 async def show_model(gateway: Gateway, request: Request) -> Response:
     with gateway.bodies.body(request) as body:
-        offer = await gateway.catalog.offer_for((await body.parse(_ShowRequest)).model)
+        offer = await gateway.catalog.offer_for((await body.parse(_ShowRequest)).model, None)
     family = _family(offer)
     info = {
         "general.architecture": family,
         "general.basename": offer.name,
         "general.parameter_count": offer.facts.parameters,
         f"{family}.context_length": offer.facts.max_model_len,
+        f"{family}.embedding_length": offer.facts.vector_width,
     }
     known = {name: value for name, value in info.items() if value}
     blank = dict.fromkeys(("license", "modelfile", "parameters", "template"), "")
@@ -74,7 +76,8 @@ def _loaded_entry(offer: Offer) -> Json:
 
 def _about(offer: Offer) -> Json:
     abilities = {
-        "completion": True,
+        "completion": offer.facts.task == TASK_GENERATE,
+        "embedding": offer.facts.task == TASK_EMBED,
         "vision": offer.sees_images,
         "tools": offer.facts.calls_tools,
         "thinking": offer.facts.thinks,

@@ -17,7 +17,7 @@ async def list_models(gateway: Gateway, request: Request) -> Response:
 
 async def get_model(gateway: Gateway, request: Request) -> Response:
     name = request.path_params["name"]
-    offer = await gateway.catalog.offer_for(name)
+    offer = await gateway.catalog.offer_for(name, None)
     return json_response(_model_json(name if name in gateway.settings.aliases else offer.name, offer))
 
 

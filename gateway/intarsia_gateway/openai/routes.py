@@ -2,13 +2,22 @@
 
 from intarsia.wire.openai.errors import error_body
 from intarsia_gateway.http.route_table import RouteTable
-from intarsia_gateway.openai import chat_routes, decisions, file_routes, model_routes
+from intarsia_gateway.openai import (
+    chat_routes,
+    decisions,
+    embedding_routes,
+    file_routes,
+    model_routes,
+    rerank_routes,
+)
 from intarsia_gateway.openai.responses import routes as response_routes
 
 TABLE = RouteTable(
     [
         ("POST", "/v1/chat/completions", chat_routes.complete_chat),
         ("POST", "/v1/decisions", decisions.create_decision),
+        ("POST", "/v1/embeddings", embedding_routes.create_embeddings),
+        ("POST", "/v1/rerank", rerank_routes.rank_documents),
         ("POST", "/v1/responses", response_routes.create_response),
         ("GET", "/v1/responses/{id}", response_routes.get_response),
         ("DELETE", "/v1/responses/{id}", response_routes.delete_response),

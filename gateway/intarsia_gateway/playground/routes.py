@@ -13,6 +13,7 @@ from starlette.responses import Response
 from intarsia.errors import ImageError, InvalidRequest, QueueFull
 from intarsia.jobs.request_validation import Schema
 from intarsia.settings import Settings
+from intarsia.v1.fleet_pb2 import TASK_GENERATE
 from intarsia.wire.openai.errors import error_body
 from intarsia_gateway.context import Gateway
 from intarsia_gateway.http.json_output import json_response
@@ -52,16 +53,19 @@ class _Answer(Schema):
 
 
 async def describe_stack(gateway: Gateway, request: Request) -> Response:
-    """The models of /v1/models without their aliases, and the limits to check before an upload."""
+    """The chat models of /v1/models without their aliases, and the limits to check before an upload."""
     await gateway.catalog.refresh()
     offers, settings = gateway.catalog.offers, gateway.settings
     models = [
         {"id": name, "sees_images": offer.sees_images, "is_loaded": offer.is_loaded}
         | {"family": offer.facts.family, "thinks": offer.facts.thinks, "page_prompt": offer.facts.page_prompt}
         for name, offer in offers.models.items()
+        if offer.facts.task == TASK_GENERATE
     ]
     limits = settings.model_dump(include={"max_image_mb", "max_video_mb", "max_request_mb", "max_body_mb"})
-    return json_response({"models": models, "default_model": offers.fallback, "limits": limits})
+    return json_response(
+        {"models": models, "default_model": offers.fallback_for(TASK_GENERATE), "limits": limits}
+    )
 
 
 async def render_answer(gateway: Gateway, request: Request) -> Response:

@@ -5,10 +5,11 @@ import time
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-from intarsia.errors import Unavailable
+from intarsia.errors import Unavailable, wrong_task
 from intarsia.settings import Settings
 from intarsia.transport.fleet import HEARTBEAT_SECONDS
 from intarsia.transport.offers import Offer
+from intarsia.v1.fleet_pb2 import TASK_GENERATE
 from intarsia_pipelines.runs.fleets import Fleet
 
 T = TypeVar("T")
@@ -29,6 +30,8 @@ async def require_fleet(fleet: Fleet, model: str, needs_encoder: bool) -> Offer:
     if model not in offered:
         hint = f"--model can be {', '.join(offered)}" if offered else "start `intarsia worker`"
         raise Unavailable(f"no worker is running for {model}; {hint}")
+    if (task := offered[model].facts.task) != TASK_GENERATE:
+        raise wrong_task(model, task, TASK_GENERATE)
     if needs_encoder and offered[model].lacks_encoder:
         raise Unavailable(f"no encoder is running for {model}; start `intarsia vision`")
     return offered[model]

@@ -51,14 +51,22 @@ def base_of(adapter_config: dict[str, Any], adapter_folder: Path, settings: Mode
 
 
 def is_text_only(settings: ModelSettings) -> bool:
-    """False too if the model cannot be read, since the services then say why."""
+    return (config := _config_of(settings)) is not None and not has_tower(config)
+
+
+def lacks_decoder(settings: ModelSettings) -> bool:
+    return (config := _config_of(settings)) is not None and not has_decoder(config)
+
+
+def _config_of(settings: ModelSettings) -> dict[str, Any] | None:
+    """None if the model cannot be read, since the services then say why."""
     try:
         path = _find_config(settings)
         if path.name == "adapter_config.json":
             path = _find_config(base_of(json.loads(path.read_bytes()), path.parent, settings))
-        return path.name == "config.json" and not has_tower(json.loads(path.read_bytes()))
+        return dict(json.loads(path.read_bytes())) if path.name == "config.json" else None
     except Exception:  # the hub's client raises its own errors, its HTTP library's, and OSError
-        return False
+        return None
 
 
 def is_on_disk(settings: ModelSettings) -> bool:

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from intarsia.tensors import FloatArray
-from intarsia.v1.common_pb2 import DETAIL_HIGH
 from intarsia.v1.fleet_pb2 import TASK_EMBED, ModelFacts, Task
 from intarsia_runtime.models.base import DecoderFamily, Family, TowerFamily
 
@@ -112,7 +111,6 @@ class TextTowerFamily(EmbedderFamily):
 class TwoTowerFamily(TextTowerFamily, TowerFamily):
     """Texts and images become vectors of one space. An image is one piece, whose embedding is one row."""
 
-    default_detail = DETAIL_HIGH  # so that a very long picture is not sliced, and has one vector
     tower_axes: ClassVar = {"pixels": {0: "batch"}}
     vision: Mapping[str, Any]  # the towers' configurations, with their defaults
     text: Mapping[str, Any]

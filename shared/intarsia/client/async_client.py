@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 
 from redis.asyncio import Redis
 
@@ -20,7 +20,7 @@ from intarsia.client.vectors import (
     rerank_request,
     texts_request,
 )
-from intarsia.errors import sees_no_images
+from intarsia.errors import sees_no_images, wrong_task
 from intarsia.jobs.builder import JobBuilder, url_scheme
 from intarsia.jobs.results import Delta, Result, error_of
 from intarsia.queue import JobQueue
@@ -29,6 +29,7 @@ from intarsia.settings import Settings, load_settings
 from intarsia.transport.connections import queue_redis
 from intarsia.transport.fleet import members
 from intarsia.transport.offers import Offers
+from intarsia.v1.fleet_pb2 import TASK_EMBED, TASK_GENERATE, TASK_RERANK, Task
 
 if TYPE_CHECKING:
     from intarsia.client.embedders import Embedders
@@ -69,7 +70,7 @@ class AsyncClient:
         given = _settings.model_dump(exclude_unset=True) if _settings else {}
         named = {"redis_url": redis_url, "model": model, "vision_target": vision_target}
         self._settings = load_settings(**given | {name: value for name, value in named.items() if value})
-        self._chosen_model: str | None = None
+        self._chosen_models: dict[Task.ValueType | None, str] = {}
         self._gateways: Gateways | None = None
         if gateway_urls is not None:
             from intarsia.client import gateways  # here, since aiohttp is slow to import
@@ -90,7 +91,7 @@ class AsyncClient:
         **options: Unpack[SubmitOptions],
     ) -> str:
         """Enqueue a question, a list of OpenAI-style messages or `token_ids`, and return the job's id."""
-        builder = JobBuilder(self._settings, await self._model())
+        builder = JobBuilder(self._settings, await self._model(TASK_GENERATE))
         submission = await asyncio.to_thread(build_submission, builder, prompt, images, options)
         return await self._queue.submit(submission, options.get("idempotency_key"))
 
@@ -167,14 +168,14 @@ class AsyncClient:
 
     async def embed_texts(self, texts: str | Sequence[str], **options: Unpack[VectorOptions]) -> Vectors:
         """An embedder's vector for each text. One that is too long is refused, unless `truncate` is set."""
-        request = texts_request(await self._called_model(), texts, options)
+        request = texts_request(await self._called_model(TASK_EMBED), texts, options)
         return Vectors.of(await self._embedders.vectors(request))
 
     async def embed_images(
         self, images: Sequence[ImageInput], *, pages: str = "", **options: Unpack[VectorOptions]
     ) -> Vectors:
         """An embedder's vector for each image, page of a PDF or frame of a video."""
-        model = await self._called_model()
+        model = await self._called_model(TASK_EMBED)
         builder = JobBuilder(self._settings, model)
         request = await asyncio.to_thread(images_request, model, builder, images, pages, options)
         return Vectors.of(await self._embedders.vectors(request))
@@ -183,12 +184,12 @@ class AsyncClient:
         self, query: str, documents: Sequence[str], **options: Unpack[RerankOptions]
     ) -> list[float]:
         """How well each document answers the query, from 0 to 1, in the order of `documents`."""
-        request = rerank_request(await self._called_model(), query, documents, options)
+        request = rerank_request(await self._called_model(TASK_RERANK), query, documents, options)
         return [result.score for result in (await self._embedders.rerank(request)).results]
 
     async def close(self) -> None:
-        if "_embedders" in vars(self):
-            await self._embedders.aclose()
+        if "_embedders" in vars(self) and self._embedders is not self._gateways:
+            await cast("Embedders", self._embedders).aclose()
         if "_queue" in vars(self):
             await self._queue.close()
         if "_redis" in vars(self):
@@ -203,30 +204,38 @@ class AsyncClient:
         return self._gateways or JobQueue(self._redis, self._settings)
 
     @cached_property
-    def _embedders(self) -> "Embedders":
+    def _embedders(self) -> "Embedders | Gateways":
+        if self._gateways and not self._settings.vision_target:
+            return self._gateways
         from intarsia.client.embedders import Embedders  # here, since it loads gRPC
 
         if self._settings.vision_target:
             return Embedders(self._settings, None, None)
-        if not isinstance(self._queue, JobQueue):
-            raise needs_redis("a call on an embedder or a reranker with no vision_target")
+        assert isinstance(self._queue, JobQueue)
         return Embedders(self._settings, self._redis, self._queue)
 
-    async def _called_model(self) -> str:
+    async def _called_model(self, task: Task.ValueType | None = None) -> str:
         """A vision service that is called directly runs one model, so it needs no name."""
         if self._settings.vision_target:
             return self._settings.model if "model" in self._settings.model_fields_set else ""
-        return await self._model()
+        return await self._model(task)
 
-    async def _model(self) -> str:
+    async def _model(self, task: Task.ValueType | None) -> str:
         is_named = "model" in self._settings.model_fields_set
         if self._gateways:
             return self._settings.model if is_named else ""  # the gateway chooses
-        if self._chosen_model is None:
+        if task not in self._chosen_models:
             fleet = await members(self._redis)
             offers, served = Offers.of(fleet), {member.model for member in fleet if member.model}
             if is_named:
-                self._chosen_model = offers.named(self._settings.model)
+                model = offers.named(self._settings.model)
             else:
-                self._chosen_model = offers.fallback or (served.pop() if len(served) == 1 else None)
-        return self._chosen_model or self._settings.model
+                model = offers.fallback_for(task or TASK_GENERATE) or (
+                    served.pop() if len(served) == 1 else None
+                )
+            if not model:
+                return self._settings.model
+            if task is not None and model in offers.models and offers.models[model].facts.task != task:
+                raise wrong_task(model, offers.models[model].facts.task, task)
+            self._chosen_models[task] = model
+        return self._chosen_models[task]

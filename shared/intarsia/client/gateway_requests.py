@@ -19,6 +19,8 @@ from intarsia.errors import (
 )
 from intarsia.jobs.builder import Submission
 
+PROTOBUF = "application/x-protobuf"
+
 # For replies with no code of ours, such as a proxy's.
 _ERRORS_BY_STATUS: dict[int, type[IntarsiaError]] = {
     400: InvalidRequest,

@@ -15,15 +15,17 @@ import aiohttp
 from google.protobuf.json_format import Parse, ParseError
 from yarl import URL
 
-from intarsia.client.gateway_requests import error_of_reply, needs_redis, request_body
+from intarsia.client.gateway_requests import PROTOBUF, error_of_reply, needs_redis, request_body
 from intarsia.errors import ConfigError, NotFound, Unavailable, UnknownFormat
 from intarsia.jobs.builder import Submission
 from intarsia.jobs.keys import job_shard
 from intarsia.queue.producer import FIRST_CONTACT_SECONDS, OUTAGE_SECONDS
 from intarsia.v1.jobs_pb2 import Event
+from intarsia.v1.vision_pb2 import RerankReply, RerankRequest, VectorsReply, VectorsRequest
 
 CONNECT_SECONDS = 3
 SILENCE_SECONDS = 30  # three of a gateway's keep-alive periods
+CALL_SECONDS = 600  # for an embedder's reply, which may wait for its model to be built
 ROUND_SECONDS = 0.25  # the pause once every gateway has failed
 # A file this large is not sent again while an earlier job holds it, as for the pages of one PDF.
 LENT_BYTES = 2**18
@@ -116,6 +118,12 @@ class Gateways:
             except Unavailable as error:
                 await outage.endure(error)
 
+    async def vectors(self, request: VectorsRequest) -> VectorsReply:
+        return VectorsReply.FromString(await self._call_embedder("vectors", request.SerializeToString()))
+
+    async def rerank(self, request: RerankRequest) -> RerankReply:
+        return RerankReply.FromString(await self._call_embedder("rerank", request.SerializeToString()))
+
     async def close(self) -> None:
         if "_session" in vars(self):
             await self._session.close()
@@ -137,14 +145,23 @@ class Gateways:
         )
 
     async def _call(self, method: str, path: str, body: bytes = b"", **options: Any) -> dict[str, Any]:
+        reply: dict[str, Any] = json.loads(await self._read(method, path, body, **options))
+        return reply
+
+    async def _call_embedder(self, name: str, body: bytes) -> bytes:
+        timeout = aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=CALL_SECONDS)
+        return await self._read(
+            "POST", f"calls/{name}", body, headers={"content-type": PROTOBUF}, timeout=timeout
+        )
+
+    async def _read(self, method: str, path: str, body: bytes, **options: Any) -> bytes:
         outage = _Outage(FIRST_CONTACT_SECONDS, len(self._bases))
         while True:
             try:
                 async with self._reply(
                     method, path, data=io.BytesIO(body) if body else None, **options
                 ) as reply:
-                    job: dict[str, Any] = json.loads(await reply.read())
-                    return job
+                    return await reply.read()
             except Unavailable as error:
                 await outage.endure(error)
 
@@ -159,6 +176,7 @@ class Gateways:
                 if reply.status != 204 and reply.content_type not in (
                     "application/json",
                     "text/event-stream",
+                    PROTOBUF,
                 ):
                     raise ConfigError(f"{base.origin()} does not answer like a gateway")
                 self._has_reached_one = True

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from intarsia.errors import ConfigError
 from intarsia.transport.fleet import RELEASE, Member, facts_as_json, same_tower
-from intarsia.v1.fleet_pb2 import TASK_GENERATE, ModelFacts
+from intarsia.v1.fleet_pb2 import TASK_GENERATE, ModelFacts, Task
 
 
 @dataclass(frozen=True)
@@ -72,15 +72,35 @@ class Offers:
 
     @property
     def fallback(self) -> str | None:
-        """The model for a request that names none of them."""
-        if self.default_model:
-            return self.named(self.default_model) or self.default_model
-        return next(iter(self.models)) if len(self.models) == 1 else None
+        """The model for a request that names none of them: the one for chats, or else the only one."""
+        return self.fallback_for(TASK_GENERATE) or (
+            next(iter(self.models)) if len(self.models) == 1 else None
+        )
+
+    def fallback_for(self, task: Task.ValueType) -> str | None:
+        """The default, unless it does another task, or else the only model that does this one."""
+        if default := self.default_for(task):
+            return default
+        able = self.able_to(task)
+        return able[0] if len(able) == 1 else None
+
+    def default_for(self, task: Task.ValueType) -> str | None:
+        """One that is not on offer now counts as a chat model."""
+        default = self.default_model and (self.named(self.default_model) or self.default_model)
+        offer = self.models.get(default or "")
+        return default if (offer.facts.task if offer else TASK_GENERATE) == task else None
+
+    def able_to(self, task: Task.ValueType | None) -> list[str]:
+        return [name for name, offer in self.models.items() if task in (None, offer.facts.task)]
+
+
+def needs_workers(facts: ModelFacts) -> bool:
+    """Otherwise vision services answer for the model."""
+    return facts.task == TASK_GENERATE or facts.pools_decoder
 
 
 def _answers(member: Member) -> bool:
-    has_decoder = member.facts.task == TASK_GENERATE or member.facts.pools_decoder
-    return member.role == ("worker" if has_decoder else "encoder")
+    return member.role == ("worker" if needs_workers(member.facts) else "encoder")
 
 
 def _offer(name: str, own: Collection[Member]) -> Offer:

@@ -7,12 +7,16 @@ from intarsia.errors import ImageError
 from intarsia.settings import Settings
 from intarsia.v1.common_pb2 import DETAIL_AUTO, DETAIL_HIGH, DETAIL_LOW, ImageSource
 from intarsia_runtime.models.base import Crop, ImagePlan, Resize, TowerFamily
+from intarsia_runtime.models.embedders import TwoTowerFamily
 from intarsia_vision.resolving.preprocess import piece_size
 
 # A picture is very long if it passes both. Shrunk whole, its text could not be read.
 _LONG_SIDE, _LONG_ASPECT = 4096, 4
 _LEAST_SHORT_SIDE = 16  # a thinner one holds no line of text
 _OVERLAP = 1 / 32  # of a slice, so that a line which one slice cuts is whole in the next
+# An embedder's picture is decoded at this many times its tower's side. With SigLIP 2, that keeps a mean
+# cosine of 0.9997 with the full picture's vector, where twice gives 0.9985 and once 0.989.
+_EMBEDDER_MARGIN = 3
 
 
 class Planner:
@@ -22,6 +26,7 @@ class Planner:
             settings.max_image_tokens,
             settings.max_tiles,
         )
+        self._makes_one_vector = isinstance(family, TwoTowerFamily)
         # All that changes a plan besides the model, the picture's size and its ImageSource.
         self.fingerprint = str(self._max_tokens)
 
@@ -49,6 +54,7 @@ class Planner:
         whole = [Crop(0, 0, width, height)]
         if (
             source.detail != DETAIL_AUTO
+            or self._makes_one_vector
             or short < _LEAST_SHORT_SIDE
             or long <= max(_LONG_SIDE, _LONG_ASPECT * short)
         ):
@@ -77,9 +83,10 @@ class Planner:
         part = self.slices(width, height, source)[0]
         plan = self.plan(part.right, part.bottom, source)
         firsts = [step for piece in plan.pieces if isinstance(step := piece.steps[0], Resize)]
+        margin = _EMBEDDER_MARGIN if self._makes_one_vector else 1
         return (
-            math.ceil(max(step.width for step in firsts) * width / part.right),
-            math.ceil(max(step.height for step in firsts) * height / part.bottom),
+            math.ceil(margin * max(step.width for step in firsts) * width / part.right),
+            math.ceil(margin * max(step.height for step in firsts) * height / part.bottom),
         )
 
 
