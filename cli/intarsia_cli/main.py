@@ -17,6 +17,7 @@ COMMANDS = {
     "ask": "intarsia_cli.commands.ask:ask",
     "batch": "intarsia_cli.commands.batch:batch",
     "convert": "intarsia_cli.commands.convert:convert",
+    "search": "intarsia_cli.commands.search:search",
     "serve": "intarsia_cli.commands.serve:serve",
     "status": "intarsia_cli.commands.status:status",
     "doctor": "intarsia_cli.commands.doctor:doctor",

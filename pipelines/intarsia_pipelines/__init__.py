@@ -6,11 +6,12 @@ The names here are public, as far as the manual describes them. The rest is inte
 import logging
 import os
 from collections.abc import Generator, Iterable
+from pathlib import Path
 from typing import Any
 
-from intarsia_pipelines.results import Converted, OnProgress, Progress, Record
+from intarsia_pipelines.results import Converted, Match, OnProgress, Progress, Record
 
-__all__ = ["Converted", "Progress", "Record", "catalogue", "convert"]
+__all__ = ["Converted", "Match", "Progress", "Record", "catalogue", "convert", "duplicates", "search"]
 
 _Path = str | os.PathLike[str]
 
@@ -50,3 +51,26 @@ def catalogue(
 
     flags |= {"prompts": [prompt] if isinstance(prompt, str) else prompt, "schema": schema_text(schema)}
     return make_catalogue(*checked(Options, inputs, out, flags), on_progress)
+
+
+def search(
+    query: str | None, folder: _Path, *, on_progress: OnProgress | None = None, **flags: Any
+) -> list[Match]:
+    """The pictures and pages in `folder` that best fit `query`, or with None the picture `like`.
+
+    `flags` are those of `intarsia search`, as in `top=3` or `like="dog.jpg"`.
+    """
+    from intarsia_pipelines.runs.arguments import split_flags
+    from intarsia_pipelines.searching.options import QueryOptions
+    from intarsia_pipelines.searching.run import find_matches
+
+    return find_matches(*split_flags(QueryOptions, flags | {"query": query, "folder": folder}), on_progress)
+
+
+def duplicates(folder: _Path, *, on_progress: OnProgress | None = None, **flags: Any) -> list[list[Path]]:
+    """The groups of files in `folder` that hold one picture, each with its largest first."""
+    from intarsia_pipelines.runs.arguments import split_flags
+    from intarsia_pipelines.searching.options import Options
+    from intarsia_pipelines.searching.run import find_duplicates
+
+    return find_duplicates(*split_flags(Options, flags | {"folder": folder}), on_progress)

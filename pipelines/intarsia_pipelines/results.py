@@ -34,6 +34,13 @@ class Converted:
 
 
 @dataclass(frozen=True)
+class Match:
+    path: Path  # begins with the folder, as the caller spelt it
+    page: int  # of a PDF or a TIFF, from 1; 0 for a single picture
+    score: float  # the cosine with the query
+
+
+@dataclass(frozen=True)
 class Record:
     position: int  # in the input, from 1
     label: str

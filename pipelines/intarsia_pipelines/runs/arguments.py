@@ -21,17 +21,21 @@ T = TypeVar("T")
 
 
 def checked(kind: type[T], inputs: Any, out: Any, flags: dict[str, Any]) -> tuple[T, Settings]:
+    names = [os.fspath(each) for each in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
+    if not names:
+        raise InvalidRequest("there are no inputs", "inputs")
+    return split_flags(kind, flags | {"inputs": names, "out": Path(out)})
+
+
+def split_flags(kind: type[T], flags: dict[str, Any]) -> tuple[T, Settings]:
     """The flags that are fields of the dataclass `kind`, and the others as settings. None is a default."""
     own = {field.name for field in fields(kind)}  # type: ignore[arg-type]
     if unknown := flags.keys() - own - Settings.model_fields.keys():
         raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
     settings = load_settings(**{name: value for name, value in flags.items() if name not in own})
-    names = [os.fspath(each) for each in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
-    if not names:
-        raise InvalidRequest("there are no inputs", "inputs")
     given = {name: value for name, value in flags.items() if name in own and value is not None}
     try:
-        options = TypeAdapter(kind).validate_python(given | {"inputs": names, "out": Path(out)})
+        options = TypeAdapter(kind).validate_python(given)
     except ValidationError as error:
         name, problem = str(error.errors()[0]["loc"][0]), error.errors()[0]["msg"]
         raise InvalidRequest(f"{name}: {problem}", name) from None

@@ -5,6 +5,8 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
+from redis.asyncio import Redis
+
 from intarsia.errors import ConfigError
 from intarsia.jobs.builder import Submission, url_scheme
 from intarsia.queue import JobQueue
@@ -31,6 +33,7 @@ class Queue(Protocol):
 class Fleet:
     queue: Queue
     offers: Callable[[], Awaitable[Offers]]
+    redis: Redis | None = None  # None through a gateway
 
 
 def names_fleet(settings: Settings) -> bool:
@@ -59,6 +62,6 @@ async def open_fleet(settings: Settings) -> AsyncIterator[Fleet]:
 
         queue = JobQueue(redis, settings)
         try:
-            yield Fleet(queue, offers)
+            yield Fleet(queue, offers, redis)
         finally:
             await queue.close()

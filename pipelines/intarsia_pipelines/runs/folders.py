@@ -20,7 +20,7 @@ _LITTER = frozenset({"__macosx", "@eadir", "$recycle.bin", "thumbs.db", "desktop
 
 def folder_rows(folder: Path) -> Iterator[Row]:
     """Paths are relative to `folder`."""
-    return _rows(_walk(folder, "", frozenset()), folder, with_videos=True)
+    return _rows((name for name, _ in walk(folder)), folder, with_videos=True)
 
 
 def matching_rows(patterns: Iterable[str], with_videos: bool = False) -> Iterator[Row]:
@@ -49,7 +49,7 @@ def _matches(pattern: str) -> Iterator[str]:
         if not Path(name).is_dir():
             yield from [] if any(part.lower() in _LITTER for part in Path(name).parts) else [name]
         elif "**" not in pattern:  # which reaches the files by itself
-            yield from _walk(Path(name), name.rstrip("/") + "/", frozenset())
+            yield from (found for found, _ in walk(Path(name), name.rstrip("/") + "/"))
     if not is_found:
         raise InvalidRequest(f"{pattern}: no such file or folder")
 
@@ -59,7 +59,10 @@ def _any_case(pattern: str) -> str:
     return re.sub(r"(?<=\.)\w+$", lambda m: "".join(f"[{c.lower()}{c.upper()}]" for c in m[0]), pattern)
 
 
-def _walk(folder: Path, prefix: str, ancestors: frozenset[Path]) -> Iterator[str]:
+def walk(
+    folder: Path, prefix: str = "", ancestors: frozenset[Path] = frozenset()
+) -> Iterator[tuple[str, os.DirEntry[str]]]:
+    """Every file that is not hidden, in no order, with its path from `folder`."""
     if (real := folder.resolve()) in ancestors:  # a link back up
         return
     try:
@@ -67,10 +70,10 @@ def _walk(folder: Path, prefix: str, ancestors: frozenset[Path]) -> Iterator[str
             for entry in entries:
                 if entry.name.startswith(".") or entry.name.lower() in _LITTER:
                     continue
-                if os.path.isdir(entry):  # noqa: PTH112
-                    yield from _walk(Path(entry), f"{prefix}{entry.name}/", ancestors | {real})
+                if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # noqa: PTH112
+                    yield from walk(Path(entry), f"{prefix}{entry.name}/", ancestors | {real})
                 else:
-                    yield prefix + entry.name
+                    yield prefix + entry.name, entry
     except PermissionError:
         log.warning("skipped %s, which you may not read", folder)
 

@@ -1,0 +1,1 @@
+"""Finding pictures in a folder: by words, by an example, or as copies of each other."""
