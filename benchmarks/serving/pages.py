@@ -36,7 +36,7 @@ def _load(path: Path) -> SamplePage:
         with closing(PdfProcess(Settings())) as pdf:
             pdf.open(data)
             pdf.draw(1, pdf.page_size(1, DPI)).save(png, "PNG")
-            has_text = bool(pdf.words(1))
+            has_text = bool(pdf.text(1))
     except (OSError, ImageError) as error:
         raise BenchmarkError(f"cannot read {path}: {error}") from error
     # `high` is what `auto` means for this model. It is said for the sake of version 0.1.

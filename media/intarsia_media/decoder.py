@@ -27,8 +27,8 @@ FrameSource = Callable[[int], Awaitable[Image.Image]]
 NeededSize = Callable[[int, int], tuple[int, int] | None]
 _T = TypeVar("_T")
 
-# Raise it with any change to the pixels that a file gives. Embeddings go by pixels, so the unchanged stay.
-_RULES_VERSION = 5
+# Raise it with any change to the pixels or the text that a file gives. Embeddings go by pixels alone.
+_RULES_VERSION = 6
 _PAGE_BYTES_PER_PIXEL = 10  # PDFium's bitmap, the bytes piped from it, and Pillow's image
 _VIDEO_BYTES_PER_PIXEL = 48  # the frames that a codec refers to, and a pair in RGB on both sides of the pipe
 
@@ -38,7 +38,7 @@ class Picture:
     image: Image.Image  # RGB; perhaps smaller than the full size
     width: int  # the full upright size
     height: int
-    text: str = ""  # a PDF page's text layer
+    text: str = ""  # the visible words of a PDF page's text layer
     is_drawn: bool = False  # from a PDF, at some DPI
 
 
@@ -131,8 +131,8 @@ class ImageDecoder:
                         what = f"at {dpi} DPI, page {page} has {size[0]}x{size[1]} = {area:,}"
                         raise too_many_pixels(what, limit)
                     try:
-                        text = "".join(word.text for word in await ask(pdf.words, page)) if has_text else ""
-                    except ImageError:  # it only saves time, so the pages are drawn without it
+                        text = await ask(pdf.text, page) if has_text else ""
+                    except ImageError:  # the model can still read the pictures
                         pdf = processes.enter_context(contextlib.closing(PdfProcess(settings)))
                         text, has_text = "", False
                         await ask(pdf.open, data)

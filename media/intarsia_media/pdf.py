@@ -14,16 +14,6 @@ from intarsia_media.raster import image_format
 from intarsia_media.words import Box, PageWords
 
 
-class Word(NamedTuple):
-    """Of a page's text layer. The box is in shares of the drawn page, from its top left."""
-
-    text: str  # with the space or line break that follows it
-    left: float
-    top: float
-    right: float
-    bottom: float
-
-
 class Layer(NamedTuple):
     page: PageWords  # as a viewer shows it
     turn: int  # degrees clockwise that would have its text read across
@@ -79,13 +69,14 @@ class PdfProcess(FileProcess):
             )
         return self._read_image(size, reply["stride"])
 
-    def words(self, page: int) -> list[Word]:
-        return [Word(*word) for word in self._ask(page=page, words=True)["words"]]
-
     def layer(self, page: int) -> Layer:
         if not 1 <= page <= self.num_pages:
             raise ImageError(f"the file has no page {page}: its last is page {self.num_pages}")
         return _layer_type().validate_python(self._ask(page=page, layer=True))
+
+    def text(self, page: int) -> str:
+        """The visible words of a sound layer, or else nothing."""
+        return str(self._ask(page=page, text=True)["text"])
 
     def _cause_of_death(self, is_late: bool) -> str:
         settings = self._settings

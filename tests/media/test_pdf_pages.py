@@ -156,22 +156,20 @@ def text_page(content, entries=b""):
 async def test_a_page_brings_the_text_that_lies_on_it():
     content = b"5 40 Td (Net sales: 1,136) Tj 0 -10 Td (Costs) Tj 0 -200 Td (Off the page) Tj"
     (picture,) = await decode_all(text_page(content))
-    assert picture.text == "Net sales: 1,136\nCosts\n"
+    assert picture.text == "Net sales: 1,136\nCosts"
     assert [picture.text for picture in await decode_all(THREE_PAGES)] == [""] * 3
 
 
-@pytest.mark.parametrize(("turn", "centre"), [(0, (0.11, 0.14)), (90, (0.86, 0.11)), (180, (0.89, 0.86))])
-def test_a_word_has_its_place_on_the_drawn_page(tmp_path, turn, centre):
+def test_a_file_is_read_whatever_its_name(tmp_path):
     path = tmp_path / "caf\udce9.pdf"
-    path.write_bytes(text_page(b"5 40 Td (Net) Tj", b"/Rotate %d" % turn))
+    path.write_bytes(text_page(b"5 40 Td (Net) Tj", b"/Rotate 90"))
     with closing(PdfProcess(Settings())) as pdf:
         pdf.open(path)
-        (word,) = pdf.words(1)
-    assert ((word.left + word.right) / 2, (word.top + word.bottom) / 2) == pytest.approx(centre, abs=0.03)
+        assert pdf.text(1) == "Net"
 
 
 async def test_pages_are_drawn_though_their_text_kills_the_process(monkeypatch):
-    real = PdfProcess.words
-    monkeypatch.setattr(PdfProcess, "words", lambda pdf, page: pdf.kill() or real(pdf, page))
+    real = PdfProcess.text
+    monkeypatch.setattr(PdfProcess, "text", lambda pdf, page: pdf.kill() or real(pdf, page))
     assert [colour for _, colour in summary(await decode_all(THREE_PAGES))] == [RED, GREEN, BLUE]
     assert not drawing_processes()

@@ -235,6 +235,7 @@ def _lay_out(token_ids: Sequence[int], spans: Sequence[Span], files: Sequence[Fi
             for key, piece in zip(page.keys, page.plan.pieces, strict=True):
                 image.pieces.add(key=key, position=len(layout.token_ids) + piece.offset, rows=piece.rows)
             layout.token_ids.extend(page.plan.token_ids)
+            image.end = len(layout.token_ids)
     layout.token_ids.extend(token_ids[copied:])
     return layout
 

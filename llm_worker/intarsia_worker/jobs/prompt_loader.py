@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import aclosing
+from functools import partial
 
 from intarsia.errors import InvalidRequest, Unavailable, prompt_too_long, sees_no_images
 from intarsia.queue.consumer import Lease
@@ -11,12 +12,13 @@ from intarsia.spans import find_spans
 from intarsia.transport.fleet import machine_id
 from intarsia.transport.vision_pool import EncoderLost
 from intarsia.v1.common_pb2 import PRIORITY_BATCH, ImageSource
-from intarsia.v1.jobs_pb2 import Job, Timeline
+from intarsia.v1.jobs_pb2 import Job, Started, Timeline
 from intarsia.v1.vision_pb2 import ImageLayout, Layout, ResolveRequest
 from intarsia_worker.engine.prompt import Prompt
 from intarsia_worker.engine.sequence import Slot
 from intarsia_worker.jobs.given_embeddings import load_given_embeddings, refuse_images_with_no_grid
 from intarsia_worker.jobs.image_feed import ImageFeed, content_hashes, pin_content
+from intarsia_worker.jobs.page_words import room_for_words, with_words
 from intarsia_worker.jobs.services import Services
 from intarsia_worker.text.schema_prompt import with_schema
 
@@ -42,7 +44,7 @@ class PromptLoader:
         self._timeline = timeline
         self._may_hold = may_hold
 
-    async def load(self, job: Job, pinned_hashes: list[str], on_prompt: OnPrompt) -> None:
+    async def load(self, job: Job, started: Started | None, on_prompt: OnPrompt) -> None:
         """Returns once every slot is filled. Raises Unavailable if the job should go back to the queue."""
         services = self._services
         token_ids, sources = await self._token_stream(job)
@@ -60,8 +62,8 @@ class PromptLoader:
                 priority=job.priority,
                 max_prompt_tokens=services.engine.limits.max_model_len - 1,
             )
-            pin_content(request, pinned_hashes)
-            await self._load_images(request, on_prompt)
+            pin_content(request, list(started.content_hashes) if started else [])
+            await self._load_images(request, partial(self._with_words, job, started), on_prompt)
             return
         self._check_length(token_ids)  # first, since it also bounds the embeddings
         refuse_images_with_no_grid(given, token_ids, services.family)
@@ -95,7 +97,18 @@ class PromptLoader:
             chat = with_schema(chat, self.given_schema, self._services.family.decoder.max_positions)
         return self._services.renderer.render(chat)
 
-    async def _load_images(self, request: ResolveRequest, on_prompt: OnPrompt) -> None:
+    def _with_words(self, job: Job, started: Started | None, layout: Layout) -> Layout:
+        services, length = self._services, len(layout.token_ids)
+        if started:  # the same pages fit, whatever context and settings the job's first worker had
+            room = started.prompt_tokens - length
+        else:
+            num_free = services.engine.limits.max_model_len - 1 - length
+            room = room_for_words(job, services.family, num_free) if services.settings.pdf_words else 0
+        return with_words(layout, services.tokenizer, room)
+
+    async def _load_images(
+        self, request: ResolveRequest, add_words: Callable[[Layout], Layout], on_prompt: OnPrompt
+    ) -> None:
         services, timeline, began = self._services, self._timeline, time.monotonic()
         width = services.family.decoder.embedding_width
         feed = ImageFeed(services.vision, services.store, services.embeddings, request, width)
@@ -105,6 +118,8 @@ class PromptLoader:
                 async for reply in replies:
                     self.ready_at = time.monotonic()
                     if isinstance(reply, Layout):
+                        if any(image.text for image in reply.images):
+                            reply = await asyncio.to_thread(add_words, reply)
                         pieces = [piece for image in reply.images for piece in image.pieces]
                         is_here = reply.cpu_machine == machine_id()
                         slots = [slot for image in reply.images for slot in _slots(image, is_here)]

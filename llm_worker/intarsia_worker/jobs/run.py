@@ -133,8 +133,7 @@ class JobRun:
             await services.schemas.check(self.job, services.renderer.template.tool_support)
         if sampling.json_schema:
             await asyncio.to_thread(self._compile_schema)
-        pinned_hashes = list(self._started.content_hashes) if self._started else []
-        await self._loader.load(self.job, pinned_hashes, self._generate)
+        await self._loader.load(self.job, self._started, self._generate)
 
     def _compile_schema(self) -> None:
         sampling, chat = self.job.sampling, self.job.chat

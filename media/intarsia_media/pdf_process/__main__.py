@@ -5,7 +5,6 @@ follows it unless it has a `path`. RGB pixels follow the reply to a request that
 """
 
 import contextlib
-import ctypes
 import functools
 import io
 import itertools
@@ -22,9 +21,6 @@ from intarsia_media.confinement import confine, reply
 from intarsia_media.pdf_process.fonts import Fonts
 
 _MAX_CHARACTERS = 2**15  # of a page's text; a dense page has 10,000
-_GRID = 100_000
-# PDFium writes this code for a hyphen that splits a word over two lines.
-_WORD = re.compile(r"([^\s\0-\x1f\ufffe]+)[\x02\ufffe]?(\s*)")
 _USER_UNIT = re.compile(rb"/UserUnit\s+(\d*\.?\d+)(\s+0\s+R)?")
 _DYNAMIC_XFA = (
     "the PDF is a dynamic XFA form, whose pages only Adobe's readers can draw; "
@@ -59,31 +55,6 @@ def _draw(page: pdfium.PdfPage, width: int, height: int) -> None:
     sys.stdout.buffer.flush()
 
 
-def _words(page: pdfium.PdfPage) -> list[tuple[str, float, float, float, float]]:
-    """Each with the space that follows it, and its box as shares of the drawn page."""
-    raw, layer, x, y = pdfium.raw, page.get_textpage(), ctypes.c_int(), ctypes.c_int()
-
-    def corners(index: int) -> list[tuple[float, float]]:
-        left, bottom, right, top = layer.get_charbox(index, loose=True)
-        found = []
-        for point in ((left, top), (right, bottom)):
-            raw.FPDF_PageToDevice(page, 0, 0, _GRID, _GRID, 0, *point, x, y)
-            found.append((x.value / _GRID, y.value / _GRID))
-        return found
-
-    codes = (raw.FPDFText_GetUnicode(layer, at) for at in range(min(layer.count_chars(), _MAX_CHARACTERS)))
-    words = []
-    for word in _WORD.finditer("".join(chr(code) if code <= sys.maxunicode else " " for code in codes)):
-        xs, ys = zip(*corners(word.start()), *corners(word.end(1) - 1), strict=True)
-        if max(xs) > 0 and max(ys) > 0 and min(xs) < 1 and min(ys) < 1:
-            text = word[1].encode("utf-16", "surrogatepass").decode("utf-16", "ignore")  # joins pairs
-            words.append(
-                (text + ("\n" if "\n" in word[2] else word[2][:1]), min(xs), min(ys), max(xs), max(ys))
-            )
-    layer.close()
-    return words
-
-
 class _File:
     def __init__(self, source: Path | bytes, fonts: Fonts) -> None:
         self._source, self._fonts = source, fonts
@@ -116,24 +87,35 @@ class _File:
             reply(missing_font=missing)
         elif "size" in request:
             _draw(page, *request["size"])
-        elif "words" in request:
-            reply(words=_words(page))
         elif "shown" in request:
             reply(shown=page.get_size())
         elif "layer" in request:
-            self._read_layer(page)
+            reply(**self._layer(page))
+        elif "text" in request:
+            reply(text=self._text(page)[:_MAX_CHARACTERS])
         else:
             reply(points=_points(page, self._number))
 
-    def _read_layer(self, page: pdfium.PdfPage) -> None:
+    def _text(self, page: pdfium.PdfPage) -> str:
+        with contextlib.closing(page.get_textpage()) as letters:
+            if not (letters.count_chars() or pdfium.raw.FPDFPage_GetAnnotCount(page)):
+                return ""  # a scan need not be drawn to tell
+        from intarsia_media.turning import turned
+        from intarsia_media.words import PageWords
+
+        layer = self._layer(page)
+        found = PageWords(**layer["page"])
+        return turned(found, layer["turn"]).text if found.verdict == "sound" else ""
+
+    def _layer(self, page: pdfium.PdfPage) -> dict[str, Any]:
         from intarsia_media.pdf_process import annotations, layer  # drawing alone need not wait for these
 
         if not annotations.has_painted(page):
-            return reply(**layer.read_layer(page, page, self._number, self._fonts))
+            return layer.read_layer(page, page, self._number, self._fonts)
         with contextlib.closing(self._copy[self._number - 1]) as flat:
             annotations.flatten(flat)
         with contextlib.closing(self._copy[self._number - 1]) as flat:
-            return reply(**layer.read_layer(page, flat, self._number, self._fonts))
+            return layer.read_layer(page, flat, self._number, self._fonts)
 
 
 def main() -> None:

@@ -235,6 +235,7 @@ class DecoderFamily(Family):
     decoder: DecoderSpec
     stop_token_ids: frozenset[int]
     page_prompt: str = "Convert this page to Markdown."  # what `intarsia convert` asks
+    reads_only_pages: bool = False  # it was trained on a few prompts, none of which holds a page's words
 
     span_start_id: int
     span_slots: ClassVar[int] = 0  # if set, the model's own tokenizer pads each span to this many ids

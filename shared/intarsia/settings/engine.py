@@ -26,6 +26,9 @@ class EngineSettings(BaseModel):
         description="Tokens drafted in one step, and up to four times as many from a prediction or a "
         "text layer; 0 turns drafting off.",
     )
+    pdf_words: bool = Field(
+        default=True, description="A chat's prompt holds a PDF's visible words, beside its pages' pictures."
+    )
     image_wait_seconds: float = Field(
         default=30, gt=0, description="How long a worker holds a job with no encoder before it requeues it."
     )

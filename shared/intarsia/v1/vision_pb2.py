@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from intarsia.v1 import common_pb2 as intarsia_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18intarsia/v1/vision.proto\x12\x0bintarsia.v1\x1a\x18intarsia/v1/common.proto\"\xe4\x01\n\x0eResolveRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12(\n\x06images\x18\x03 \x03(\x0b\x32\x18.intarsia.v1.ImageSource\x12\x0e\n\x06job_id\x18\x04 \x01(\t\x12\'\n\x08priority\x18\x05 \x01(\x0e\x32\x15.intarsia.v1.Priority\x12\x19\n\x11max_prompt_tokens\x18\x06 \x01(\r\x12\x17\n\x0finclude_tensors\x18\x07 \x01(\x08\x12\x19\n\x11tower_fingerprint\x18\x08 \x01(\t\"h\n\x0cResolveReply\x12%\n\x06layout\x18\x01 \x01(\x0b\x32\x13.intarsia.v1.LayoutH\x00\x12(\n\x05piece\x18\x02 \x01(\x0b\x32\x17.intarsia.v1.PieceReadyH\x00\x42\x07\n\x05reply\"\x89\x01\n\x06Layout\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12(\n\x06images\x18\x02 \x03(\x0b\x32\x18.intarsia.v1.ImageLayout\x12\x0f\n\x07\x65ncoder\x18\x03 \x01(\t\x12\x13\n\x0b\x63pu_machine\x18\x04 \x01(\t\x12\x16\n\x0eignored_fields\x18\x06 \x03(\tJ\x04\x08\x05\x10\x06\"\xb6\x01\n\x0bImageLayout\x12\x0c\n\x04span\x18\x01 \x01(\r\x12\x14\n\x0c\x63ontent_hash\x18\x02 \x01(\t\x12\x11\n\tgrid_rows\x18\x03 \x01(\r\x12\x14\n\x0cgrid_columns\x18\x04 \x01(\r\x12\"\n\x06pieces\x18\x05 \x03(\x0b\x32\x12.intarsia.v1.Piece\x12\x0c\n\x04text\x18\x06 \x01(\t\x12\x18\n\x0btime_offset\x18\x07 \x01(\rH\x00\x88\x01\x01\x42\x0e\n\x0c_time_offset\"4\n\x05Piece\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x10\n\x08position\x18\x02 \x01(\r\x12\x0c\n\x04rows\x18\x03 \x01(\r\"P\n\nPieceReady\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0e\n\x06\x63\x61\x63hed\x18\x02 \x01(\x08\x12#\n\x06tensor\x18\x03 \x01(\x0b\x32\x13.intarsia.v1.Tensor\"\x88\x01\n\x0c\x45mbedRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\'\n\x06inputs\x18\x02 \x03(\x0b\x32\x17.intarsia.v1.EmbedInput\x12\x17\n\x0finclude_tensors\x18\x03 \x01(\x08\x12\'\n\x08priority\x18\x04 \x01(\x0e\x32\x15.intarsia.v1.Priority\"D\n\nEmbedInput\x12(\n\x06source\x18\x01 \x01(\x0b\x32\x18.intarsia.v1.ImageSource\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"V\n\nEmbedReply\x12*\n\x06images\x18\x01 \x03(\x0b\x32\x1a.intarsia.v1.EmbeddedImage\x12\x16\n\x0eignored_fields\x18\x03 \x03(\tJ\x04\x08\x02\x10\x03\"`\n\rEmbeddedImage\x12\r\n\x05input\x18\x01 \x01(\r\x12\x14\n\x0c\x63ontent_hash\x18\x02 \x01(\t\x12*\n\x06pieces\x18\x03 \x03(\x0b\x32\x1a.intarsia.v1.EmbeddedPiece\"`\n\rEmbeddedPiece\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\r\x12\x0e\n\x06\x63\x61\x63hed\x18\x03 \x01(\x08\x12#\n\x06tensor\x18\x04 \x01(\x0b\x32\x13.intarsia.v1.Tensor\"\xbf\x01\n\x0eVectorsRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12(\n\x06inputs\x18\x02 \x03(\x0b\x32\x18.intarsia.v1.VectorInput\x12%\n\x07purpose\x18\x03 \x01(\x0e\x32\x14.intarsia.v1.Purpose\x12\x10\n\x08truncate\x18\x04 \x01(\x08\x12\x12\n\ndimensions\x18\x05 \x01(\r\x12\'\n\x08priority\x18\x06 \x01(\x0e\x32\x15.intarsia.v1.Priority\"C\n\x0bVectorInput\x12\x0c\n\x04text\x18\x01 \x01(\t\x12&\n\x05image\x18\x02 \x01(\x0b\x32\x17.intarsia.v1.EmbedInput\"\x87\x01\n\x0cVectorsReply\x12$\n\x07vectors\x18\x01 \x01(\x0b\x32\x13.intarsia.v1.Tensor\x12$\n\x04rows\x18\x02 \x03(\x0b\x32\x16.intarsia.v1.VectorRow\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\x16\n\x0eignored_fields\x18\x04 \x03(\t\"c\n\tVectorRow\x12\r\n\x05input\x18\x01 \x01(\r\x12\x0e\n\x06tokens\x18\x02 \x01(\r\x12\x11\n\ttruncated\x18\x03 \x01(\x08\x12\x14\n\x0c\x63ontent_hash\x18\x04 \x01(\t\x12\x0e\n\x06\x63\x61\x63hed\x18\x05 \x01(\x08\"{\n\rRerankRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05query\x18\x02 \x01(\t\x12\x11\n\tdocuments\x18\x03 \x03(\t\x12\x10\n\x08truncate\x18\x04 \x01(\x08\x12\'\n\x08priority\x18\x05 \x01(\x0e\x32\x15.intarsia.v1.Priority\"6\n\x0bRerankReply\x12\'\n\x07results\x18\x01 \x03(\x0b\x32\x16.intarsia.v1.Relevance\"=\n\tRelevance\x12\r\n\x05score\x18\x01 \x01(\x01\x12\x0e\n\x06tokens\x18\x02 \x01(\r\x12\x11\n\ttruncated\x18\x03 \x01(\x08\"\r\n\x0bInfoRequest\"\xee\x01\n\tInfoReply\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07\x65ncoder\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x11\n\tprecision\x18\x04 \x01(\t\x12;\n\x0bpassed_over\x18\x05 \x03(\x0b\x32&.intarsia.v1.InfoReply.PassedOverEntry\x12\x15\n\rspan_start_id\x18\x06 \x01(\x05\x12\x17\n\x0f\x65mbedding_width\x18\x07 \x01(\r\x1a\x31\n\x0fPassedOverEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\xc7\x02\n\x06Vision\x12\x43\n\x07Resolve\x12\x1b.intarsia.v1.ResolveRequest\x1a\x19.intarsia.v1.ResolveReply0\x01\x12;\n\x05\x45mbed\x12\x19.intarsia.v1.EmbedRequest\x1a\x17.intarsia.v1.EmbedReply\x12\x41\n\x07Vectors\x12\x1b.intarsia.v1.VectorsRequest\x1a\x19.intarsia.v1.VectorsReply\x12>\n\x06Rerank\x12\x1a.intarsia.v1.RerankRequest\x1a\x18.intarsia.v1.RerankReply\x12\x38\n\x04Info\x12\x18.intarsia.v1.InfoRequest\x1a\x16.intarsia.v1.InfoReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18intarsia/v1/vision.proto\x12\x0bintarsia.v1\x1a\x18intarsia/v1/common.proto\"\xe4\x01\n\x0eResolveRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12(\n\x06images\x18\x03 \x03(\x0b\x32\x18.intarsia.v1.ImageSource\x12\x0e\n\x06job_id\x18\x04 \x01(\t\x12\'\n\x08priority\x18\x05 \x01(\x0e\x32\x15.intarsia.v1.Priority\x12\x19\n\x11max_prompt_tokens\x18\x06 \x01(\r\x12\x17\n\x0finclude_tensors\x18\x07 \x01(\x08\x12\x19\n\x11tower_fingerprint\x18\x08 \x01(\t\"h\n\x0cResolveReply\x12%\n\x06layout\x18\x01 \x01(\x0b\x32\x13.intarsia.v1.LayoutH\x00\x12(\n\x05piece\x18\x02 \x01(\x0b\x32\x17.intarsia.v1.PieceReadyH\x00\x42\x07\n\x05reply\"\x89\x01\n\x06Layout\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12(\n\x06images\x18\x02 \x03(\x0b\x32\x18.intarsia.v1.ImageLayout\x12\x0f\n\x07\x65ncoder\x18\x03 \x01(\t\x12\x13\n\x0b\x63pu_machine\x18\x04 \x01(\t\x12\x16\n\x0eignored_fields\x18\x06 \x03(\tJ\x04\x08\x05\x10\x06\"\xc3\x01\n\x0bImageLayout\x12\x0c\n\x04span\x18\x01 \x01(\r\x12\x14\n\x0c\x63ontent_hash\x18\x02 \x01(\t\x12\x11\n\tgrid_rows\x18\x03 \x01(\r\x12\x14\n\x0cgrid_columns\x18\x04 \x01(\r\x12\"\n\x06pieces\x18\x05 \x03(\x0b\x32\x12.intarsia.v1.Piece\x12\x0c\n\x04text\x18\x06 \x01(\t\x12\x18\n\x0btime_offset\x18\x07 \x01(\rH\x00\x88\x01\x01\x12\x0b\n\x03\x65nd\x18\x08 \x01(\rB\x0e\n\x0c_time_offset\"4\n\x05Piece\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x10\n\x08position\x18\x02 \x01(\r\x12\x0c\n\x04rows\x18\x03 \x01(\r\"P\n\nPieceReady\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0e\n\x06\x63\x61\x63hed\x18\x02 \x01(\x08\x12#\n\x06tensor\x18\x03 \x01(\x0b\x32\x13.intarsia.v1.Tensor\"\x88\x01\n\x0c\x45mbedRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\'\n\x06inputs\x18\x02 \x03(\x0b\x32\x17.intarsia.v1.EmbedInput\x12\x17\n\x0finclude_tensors\x18\x03 \x01(\x08\x12\'\n\x08priority\x18\x04 \x01(\x0e\x32\x15.intarsia.v1.Priority\"D\n\nEmbedInput\x12(\n\x06source\x18\x01 \x01(\x0b\x32\x18.intarsia.v1.ImageSource\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"V\n\nEmbedReply\x12*\n\x06images\x18\x01 \x03(\x0b\x32\x1a.intarsia.v1.EmbeddedImage\x12\x16\n\x0eignored_fields\x18\x03 \x03(\tJ\x04\x08\x02\x10\x03\"`\n\rEmbeddedImage\x12\r\n\x05input\x18\x01 \x01(\r\x12\x14\n\x0c\x63ontent_hash\x18\x02 \x01(\t\x12*\n\x06pieces\x18\x03 \x03(\x0b\x32\x1a.intarsia.v1.EmbeddedPiece\"`\n\rEmbeddedPiece\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\r\x12\x0e\n\x06\x63\x61\x63hed\x18\x03 \x01(\x08\x12#\n\x06tensor\x18\x04 \x01(\x0b\x32\x13.intarsia.v1.Tensor\"\xbf\x01\n\x0eVectorsRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12(\n\x06inputs\x18\x02 \x03(\x0b\x32\x18.intarsia.v1.VectorInput\x12%\n\x07purpose\x18\x03 \x01(\x0e\x32\x14.intarsia.v1.Purpose\x12\x10\n\x08truncate\x18\x04 \x01(\x08\x12\x12\n\ndimensions\x18\x05 \x01(\r\x12\'\n\x08priority\x18\x06 \x01(\x0e\x32\x15.intarsia.v1.Priority\"C\n\x0bVectorInput\x12\x0c\n\x04text\x18\x01 \x01(\t\x12&\n\x05image\x18\x02 \x01(\x0b\x32\x17.intarsia.v1.EmbedInput\"\x87\x01\n\x0cVectorsReply\x12$\n\x07vectors\x18\x01 \x01(\x0b\x32\x13.intarsia.v1.Tensor\x12$\n\x04rows\x18\x02 \x03(\x0b\x32\x16.intarsia.v1.VectorRow\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\x16\n\x0eignored_fields\x18\x04 \x03(\t\"c\n\tVectorRow\x12\r\n\x05input\x18\x01 \x01(\r\x12\x0e\n\x06tokens\x18\x02 \x01(\r\x12\x11\n\ttruncated\x18\x03 \x01(\x08\x12\x14\n\x0c\x63ontent_hash\x18\x04 \x01(\t\x12\x0e\n\x06\x63\x61\x63hed\x18\x05 \x01(\x08\"{\n\rRerankRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05query\x18\x02 \x01(\t\x12\x11\n\tdocuments\x18\x03 \x03(\t\x12\x10\n\x08truncate\x18\x04 \x01(\x08\x12\'\n\x08priority\x18\x05 \x01(\x0e\x32\x15.intarsia.v1.Priority\"6\n\x0bRerankReply\x12\'\n\x07results\x18\x01 \x03(\x0b\x32\x16.intarsia.v1.Relevance\"=\n\tRelevance\x12\r\n\x05score\x18\x01 \x01(\x01\x12\x0e\n\x06tokens\x18\x02 \x01(\r\x12\x11\n\ttruncated\x18\x03 \x01(\x08\"\r\n\x0bInfoRequest\"\xee\x01\n\tInfoReply\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07\x65ncoder\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x11\n\tprecision\x18\x04 \x01(\t\x12;\n\x0bpassed_over\x18\x05 \x03(\x0b\x32&.intarsia.v1.InfoReply.PassedOverEntry\x12\x15\n\rspan_start_id\x18\x06 \x01(\x05\x12\x17\n\x0f\x65mbedding_width\x18\x07 \x01(\r\x1a\x31\n\x0fPassedOverEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\xc7\x02\n\x06Vision\x12\x43\n\x07Resolve\x12\x1b.intarsia.v1.ResolveRequest\x1a\x19.intarsia.v1.ResolveReply0\x01\x12;\n\x05\x45mbed\x12\x19.intarsia.v1.EmbedRequest\x1a\x17.intarsia.v1.EmbedReply\x12\x41\n\x07Vectors\x12\x1b.intarsia.v1.VectorsRequest\x1a\x19.intarsia.v1.VectorsReply\x12>\n\x06Rerank\x12\x1a.intarsia.v1.RerankRequest\x1a\x18.intarsia.v1.RerankReply\x12\x38\n\x04Info\x12\x18.intarsia.v1.InfoRequest\x1a\x16.intarsia.v1.InfoReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,41 +41,41 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LAYOUT']._serialized_start=405
   _globals['_LAYOUT']._serialized_end=542
   _globals['_IMAGELAYOUT']._serialized_start=545
-  _globals['_IMAGELAYOUT']._serialized_end=727
-  _globals['_PIECE']._serialized_start=729
-  _globals['_PIECE']._serialized_end=781
-  _globals['_PIECEREADY']._serialized_start=783
-  _globals['_PIECEREADY']._serialized_end=863
-  _globals['_EMBEDREQUEST']._serialized_start=866
-  _globals['_EMBEDREQUEST']._serialized_end=1002
-  _globals['_EMBEDINPUT']._serialized_start=1004
-  _globals['_EMBEDINPUT']._serialized_end=1072
-  _globals['_EMBEDREPLY']._serialized_start=1074
-  _globals['_EMBEDREPLY']._serialized_end=1160
-  _globals['_EMBEDDEDIMAGE']._serialized_start=1162
-  _globals['_EMBEDDEDIMAGE']._serialized_end=1258
-  _globals['_EMBEDDEDPIECE']._serialized_start=1260
-  _globals['_EMBEDDEDPIECE']._serialized_end=1356
-  _globals['_VECTORSREQUEST']._serialized_start=1359
-  _globals['_VECTORSREQUEST']._serialized_end=1550
-  _globals['_VECTORINPUT']._serialized_start=1552
-  _globals['_VECTORINPUT']._serialized_end=1619
-  _globals['_VECTORSREPLY']._serialized_start=1622
-  _globals['_VECTORSREPLY']._serialized_end=1757
-  _globals['_VECTORROW']._serialized_start=1759
-  _globals['_VECTORROW']._serialized_end=1858
-  _globals['_RERANKREQUEST']._serialized_start=1860
-  _globals['_RERANKREQUEST']._serialized_end=1983
-  _globals['_RERANKREPLY']._serialized_start=1985
-  _globals['_RERANKREPLY']._serialized_end=2039
-  _globals['_RELEVANCE']._serialized_start=2041
-  _globals['_RELEVANCE']._serialized_end=2102
-  _globals['_INFOREQUEST']._serialized_start=2104
-  _globals['_INFOREQUEST']._serialized_end=2117
-  _globals['_INFOREPLY']._serialized_start=2120
-  _globals['_INFOREPLY']._serialized_end=2358
-  _globals['_INFOREPLY_PASSEDOVERENTRY']._serialized_start=2309
-  _globals['_INFOREPLY_PASSEDOVERENTRY']._serialized_end=2358
-  _globals['_VISION']._serialized_start=2361
-  _globals['_VISION']._serialized_end=2688
+  _globals['_IMAGELAYOUT']._serialized_end=740
+  _globals['_PIECE']._serialized_start=742
+  _globals['_PIECE']._serialized_end=794
+  _globals['_PIECEREADY']._serialized_start=796
+  _globals['_PIECEREADY']._serialized_end=876
+  _globals['_EMBEDREQUEST']._serialized_start=879
+  _globals['_EMBEDREQUEST']._serialized_end=1015
+  _globals['_EMBEDINPUT']._serialized_start=1017
+  _globals['_EMBEDINPUT']._serialized_end=1085
+  _globals['_EMBEDREPLY']._serialized_start=1087
+  _globals['_EMBEDREPLY']._serialized_end=1173
+  _globals['_EMBEDDEDIMAGE']._serialized_start=1175
+  _globals['_EMBEDDEDIMAGE']._serialized_end=1271
+  _globals['_EMBEDDEDPIECE']._serialized_start=1273
+  _globals['_EMBEDDEDPIECE']._serialized_end=1369
+  _globals['_VECTORSREQUEST']._serialized_start=1372
+  _globals['_VECTORSREQUEST']._serialized_end=1563
+  _globals['_VECTORINPUT']._serialized_start=1565
+  _globals['_VECTORINPUT']._serialized_end=1632
+  _globals['_VECTORSREPLY']._serialized_start=1635
+  _globals['_VECTORSREPLY']._serialized_end=1770
+  _globals['_VECTORROW']._serialized_start=1772
+  _globals['_VECTORROW']._serialized_end=1871
+  _globals['_RERANKREQUEST']._serialized_start=1873
+  _globals['_RERANKREQUEST']._serialized_end=1996
+  _globals['_RERANKREPLY']._serialized_start=1998
+  _globals['_RERANKREPLY']._serialized_end=2052
+  _globals['_RELEVANCE']._serialized_start=2054
+  _globals['_RELEVANCE']._serialized_end=2115
+  _globals['_INFOREQUEST']._serialized_start=2117
+  _globals['_INFOREQUEST']._serialized_end=2130
+  _globals['_INFOREPLY']._serialized_start=2133
+  _globals['_INFOREPLY']._serialized_end=2371
+  _globals['_INFOREPLY_PASSEDOVERENTRY']._serialized_start=2322
+  _globals['_INFOREPLY_PASSEDOVERENTRY']._serialized_end=2371
+  _globals['_VISION']._serialized_start=2374
+  _globals['_VISION']._serialized_end=2701
 # @@protoc_insertion_point(module_scope)

@@ -155,6 +155,7 @@ class ImageLayout(_message.Message):
     PIECES_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
     TIME_OFFSET_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
     span: _builtins.int
     """Which span this came from, counted from 0."""
     content_hash: _builtins.str
@@ -163,9 +164,11 @@ class ImageLayout(_message.Message):
     """Rows and columns: of tiles, or of embedding rows where the model does not tile."""
     grid_columns: _builtins.int
     text: _builtins.str
-    """A PDF page's text layer, which the worker drafts from. The model never sees it."""
+    """The visible words of a PDF page's text layer. The worker adds them to a chat, and drafts from them."""
     time_offset: _builtins.int
     """Set where this continues the grid of a video's first frames: how far it lies from them on the time axis."""
+    end: _builtins.int
+    """The first of the layout's tokens that comes after this image's."""
     @_builtins.property
     def pieces(self) -> _containers.RepeatedCompositeFieldContainer[Global___Piece]: ...
     def __init__(
@@ -178,10 +181,11 @@ class ImageLayout(_message.Message):
         pieces: _abc.Iterable[Global___Piece] | None = ...,
         text: _builtins.str = ...,
         time_offset: _builtins.int | None = ...,
+        end: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_time_offset", b"_time_offset", "time_offset", b"time_offset"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_time_offset", b"_time_offset", "content_hash", b"content_hash", "grid_columns", b"grid_columns", "grid_rows", b"grid_rows", "pieces", b"pieces", "span", b"span", "text", b"text", "time_offset", b"time_offset"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_time_offset", b"_time_offset", "content_hash", b"content_hash", "end", b"end", "grid_columns", b"grid_columns", "grid_rows", b"grid_rows", "pieces", b"pieces", "span", b"span", "text", b"text", "time_offset", b"time_offset"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__time_offset: _TypeAlias = _typing.Literal["time_offset"]  # noqa: Y015
     _WhichOneofArgType__time_offset: _TypeAlias = _typing.Literal["_time_offset", b"_time_offset"]  # noqa: Y015

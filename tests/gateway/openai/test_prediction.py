@@ -45,7 +45,7 @@ def test_a_prediction_is_counted_in_usage_whole_and_streamed(http):
 
 def test_a_pdfs_text_layer_is_drafted_from_even_when_its_pages_are_cached(http):
     def ask(image):
-        return complete(http, chat(image, "Copy it.", temperature=0, max_tokens=20))
+        return complete(http, chat(image, "Convert this page to Markdown.", temperature=0, max_tokens=20))
 
     data = text_pdf(["Nothing like the answer, " * 3])
     with closing(PdfProcess(load_settings())) as pdf:

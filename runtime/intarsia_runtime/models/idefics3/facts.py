@@ -55,6 +55,7 @@ class Idefics3(VisionLanguageFamily, LlamaStyleFamily):
         if _writes_doctags(checkpoint.folder):
             # It learnt from pages enlarged to the reference size, and misreads digits at any other.
             self.default_detail, self.page_prompt = DETAIL_HIGH, "Convert this page to docling."
+            self.reads_only_pages = True
             added = json.loads((checkpoint.folder / "tokenizer.json").read_bytes())["added_tokens"]
             self.text_tags = frozenset(
                 t["content"] for t in added if not _PROMPT_TOKEN.fullmatch(t["content"])
