@@ -136,7 +136,7 @@ def _figures(path: Any, count: int, matrix: Matrix) -> list[tuple[list[_Point], 
 def _is_rounded_box(box: Box, sides: list[Box], straight: list[Box]) -> bool:
     length = sum(side.width + side.height for side in straight)
     are_corners = all(max(side.width, side.height) < _CORNER for side in sides if side not in straight[:8])
-    return len(sides) <= 20 and are_corners and length > 1.1 * (box.width + box.height)
+    return len(sides) <= 80 and are_corners and length > 1.1 * (box.width + box.height)
 
 
 def _clipped(window: Box, drawn: Any, outer: Matrix) -> Box:

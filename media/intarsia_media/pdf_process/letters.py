@@ -79,6 +79,10 @@ class Letters:
         box = calls.outputs(raw.FPDFText_GetCharBox, ctypes.c_double, 4, self._layer, letter.index)
         return letter.run.frame.box(box[0], box[2], box[1], box[3])
 
+    def code(self, letter: Letter) -> int:
+        """In its font, if it has no Unicode."""
+        return int(raw.FPDFText_GetUnicode(self._layer, letter.index))
+
     def _read(self) -> list[Letter]:
         layer, indices = calls.address(self._layer.raw), range(self._layer.count_chars())
         box = (ctypes.c_float * 4)()

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from string import ascii_uppercase
 
+from intarsia_media.pdf_process import large_signs
 from intarsia_media.pdf_process.letters import UNKNOWN, Letter, Letters
 from intarsia_media.pdf_process.typefaces import Typeface
 
@@ -28,18 +29,24 @@ _FOOT = {
 _OFF_THE_LINE = 0.1  # of a font's size
 _FEWEST_WRONG, _WRONG_SHARE = 3, 0.35  # shuffled letters get over half wrong
 _ENOUGH_LETTERS, _ACCENTED_SHARE = 20, 0.7
+_TEX_MATH = re.compile(r"(?i)^cm(mi|sy)|^LMMath(Italic|Symbols)")
+_NOT_IN_MATH = re.compile("(?![§¬°±µ¶·×÷])[\xa1-\xff]")
 _UNSPOKEN = "\u200b\u200e\u200f\u202a\u202b\u202c\u202d\u202e\u2060\ufeff"
 
 
 def check_mapping(layer: Letters) -> None:
     """Spells each letter as a reader would, or as UNKNOWN."""
     for face, letters in layer.by_face.items():
+        if large_signs.FONT.search(face.name):
+            large_signs.settle(layer, letters)
         samples = {letter.text: letter for letter in letters}
         table = next((t for name, t in _SYMBOL_FONTS.items() if re.search(name, face.name.lower())), {})
         if not table and (_is_misshapen(layer, face, samples) or _is_mojibake(letters, samples)):
             spellings = dict.fromkeys(samples, UNKNOWN)
         else:
             spellings = {text: spelt for text in samples if (spelt := _spelt(text, table)) != text}
+        if _TEX_MATH.search(face.name):  # some programs give its Greek letters the codes of Latin-1
+            spellings |= {text: UNKNOWN for text in samples if _NOT_IN_MATH.match(text)}
         for letter in letters if spellings else ():
             letter.text = spellings.get(letter.text, letter.text)
 
