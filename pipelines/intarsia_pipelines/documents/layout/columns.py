@@ -44,13 +44,23 @@ def cut(items: Sequence[Item], em: float, judge: Judge) -> list[list[Item]]:
     ]:
         start, end = _trimmed(slabs, x, start, end)
         inside = _items(slabs[start:end])
-        left, right = [each for each in inside if each.left < x], [each for each in inside if each.left >= x]
+        left, right = _sides(inside, x)
         if left and right and judge(left, right):
-            if at := _new_section(slabs, x, start, end, em):
-                return [_items(slabs[:at]), _items(slabs[at:])]
-            sides = [right, left] if is_rtl(tokens_of(_runs(inside))) else [left, right]
-            return [part for part in (_items(slabs[:start]), *sides, _items(slabs[end:])) if part]
+            parts, way = [_items(slabs[:start])], -1 if is_rtl(tokens_of(_runs(inside))) else 1
+            first = start
+            while first < end:
+                last = _new_section(slabs, x, first, end, em) or end
+                sides = _sides(_items(slabs[first:last]), x)
+                # A section that was written to and fro may be a table, and is judged anew.
+                is_columns = last - first == end - start or _turns(*sides) in (0, 1)
+                parts += sides[::way] if is_columns else [sides[0] + sides[1]]
+                first = last
+            return [part for part in (*parts, _items(slabs[end:])) if part]
     return []
+
+
+def _sides(items: list[Item], x: float) -> tuple[list[Item], list[Item]]:
+    return [item for item in items if item.left < x], [item for item in items if item.left >= x]
 
 
 def are_columns_of_prose(left: list[Item], right: list[Item]) -> bool:
@@ -87,6 +97,23 @@ def stand_apart(left: list[Item], right: list[Item]) -> bool:
         return False
     turns = _turns(left, right)
     return _aligned_share(*lines) < 0.7 or turns is None or turns <= 1
+
+
+def are_unrelated(left: list[Item], right: list[Item]) -> bool:
+    """Whether they are far apart, were written one after the other, and keep lines of their own."""
+    runs = _runs(left), _runs(right)
+    if min(len(lines_of(side)) for side in runs) < 2:
+        return False
+    if around(right).left - around(left).right < 2 * runs[0][0].size or _are_markers(runs[0]):
+        return False
+    turns, aligned = _turns(left, right), _aligned_share(*runs)
+    if turns is None:
+        return aligned < 0.4 and not _are_numbers(runs[0]) and not _are_numbers(runs[1])
+    return aligned < 0.5 and turns <= 2 and not _are_numbers(runs[1])
+
+
+def _are_numbers(runs: list[Run]) -> bool:
+    return sum(is_number(run.text) for run in runs) > 0.6 * len(runs)
 
 
 def _runs(items: Sequence[Item]) -> list[Run]:
@@ -164,7 +191,9 @@ def _new_section(slabs: list[_Slab], x: float, start: int, end: int, em: float) 
             above, below = (tokens_of(_runs(_items(part))) for part in (slabs[start:at], slabs[at:end]))
             if above and below and any(_is_two_sided(slab, x) for slab in slabs[start:at]):
                 is_wide = slabs[at].top - slabs[at - 1].bottom > 2.5 * em
-                is_later = max(t.order for t in above) < min(t.order for t in below)
+                # But for a stray word or two, such as a stamp that was written first.
+                last = max(token.order for token in above)
+                is_later = sum(token.order < last for token in below) <= len(below) / 20
                 if is_later and (is_wide or not is_scanned(above)):
                     return at
     return 0
@@ -220,7 +249,8 @@ def sections_of(lines: list[Run], ems: float) -> list[list[Run]]:
     """Parted where the gap between lines is wider than that."""
     sections = [lines[:1]]
     for above, line in pairwise(lines):
-        if line.top - above.bottom > ems * min(line.size, above.size):
+        is_headed = len(sections[-1]) == 1 and above.is_bold and not line.is_bold
+        if line.top - above.bottom > (ems + is_headed) * min(line.size, above.size):
             sections.append([])
         sections[-1].append(line)
     return sections

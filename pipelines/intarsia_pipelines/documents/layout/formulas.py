@@ -2,19 +2,33 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
-from itertools import groupby
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby, zip_longest
 
 from intarsia_media.words import Box
 from intarsia_pipelines.documents.blocks import Block, Span
-from intarsia_pipelines.documents.layout.lines import Run, Token, are_spaced, around, is_marker, tokens_of
+from intarsia_pipelines.documents.layout.lines import (
+    Run,
+    Token,
+    are_level,
+    are_spaced,
+    around,
+    is_marker,
+    lines_of,
+    overlap,
+    pieces_of,
+    tokens_of,
+)
 from intarsia_pipelines.documents.layout.spans import line_spans, shift_of
 
 _RELATION = re.compile("[=≠≈≡≤≥<>∝∼→⇒⇔∈⊂⊆∫∑∏]")
 _TALL = re.compile(
     "[∫∬∮∑∏√⋃⋂\u239b-\u23b3\u0300-\u036f\u20d7ˆ˜¯˙\ufffd\ue000-\uf8ff]"
 )  # or not to be read from the layer
-_FUNCTIONS = "sin|cos|tan|cot|sinh|cosh|tanh|log|ln|exp|lim|max|min|arg|det|sup|inf"
+_OPERATORS = ("∫", "∑", "∏")
+_LARGE = re.compile("[∫∬∮∑∏⋃⋂\u239b-\u23b3]")
+_FUNCTIONS = "mod|sin|cos|tan|cot|sinh|cosh|tanh|log|ln|exp|lim|max|min|arg|det|sup|inf"
 _PLAIN_WORD = re.compile(rf"(?!(?:{_FUNCTIONS})\b)[^\W\d_]{{3,}}")
 _NUMBER = re.compile(r"\((?:[A-Z]\.?)?\d+(?:\.\d+)*[a-z]?\)")
 _GREEK = re.compile(r"GREEK (SMALL|CAPITAL) LETTER (\w+)")
@@ -52,7 +66,8 @@ def fraction(above: Run, below: Run, bar: Box, beside: Token) -> Token:
         text = "".join("^" * ("^" in span.style) + span.text for span in line_spans(run))
         return text if text.isalnum() else f"({text})"
 
-    word = beside.word._replace(text=f"{spelt(above)}/{spelt(below)}", line=-1, bold=False, italic=False)
+    text, box = f"{spelt(above)}/{spelt(below)}", around([*above.tokens, *below.tokens])
+    word = beside.word._replace(text=text, box=box, line=-1, bold=False, italic=False)
     token = Token.of(word, min(each.order for each in above.tokens))
     token.left, token.right = bar.left, bar.right
     token.latex = rf"\frac{{{latex_of(above)}}}{{{latex_of(below)}}}"
@@ -91,6 +106,40 @@ def formula_at(lines: Sequence[Run], start: int, left: float, right: float) -> i
     return end if is_set_as_math and is_apart and max(len(line.split(2)) for line in group) <= 3 else start
 
 
+def tall_formulas(tokens: Sequence[Token]) -> Iterator[list[Run]]:
+    """Each set of pieces around a sum, a matrix or the like, with no prose on its lines."""
+    pieces = pieces_of(tokens) if _LARGE.search("".join(token.text for token in tokens)) else []
+    seeds = [piece for piece in pieces if any(_LARGE.search(token.text) for token in piece.tokens)]
+    if not seeds or len(seeds) * len(pieces) > 1e5:
+        return
+    free = {piece for piece in pieces if _has_no_prose(piece)}
+    prose = [piece for piece in pieces if piece not in free]
+    for seed in seeds:
+        if seed not in free:
+            continue
+        group, em = [seed], max(token.size for token in seed.tokens)
+        free.remove(seed)
+        for piece in group:
+            near = [other for other in pieces if other in free and _are_near(piece, other, em)]
+            free.difference_update(near)
+            group += near
+        box = around(group)
+        if len(group) < 2 or any(are_level(a, b) and overlap(a, b) > -em for a in group for b in prose):
+            continue
+        beside = [each for each in pieces if each.left >= box.right and are_level(each, around(group))]
+        number = min(beside, key=lambda each: each.left, default=None)
+        yield [*group, number] if number and number in free and _NUMBER.fullmatch(number.text) else group
+
+
+def _are_near(one: Run, other: Run, em: float) -> bool:
+    gap = max(one.top - other.bottom, other.top - one.bottom)
+    return (
+        overlap(one, other) > -2.1 * em
+        if gap < 0
+        else gap < (1.1 if other.size < 0.9 * em else 0.75) * em and overlap(one, other) > 0
+    )
+
+
 def formula_block(lines: Sequence[Run]) -> Block:
     tokens = tokens_of(lines)
     number = max(tokens, key=lambda token: token.right)
@@ -100,17 +149,54 @@ def formula_block(lines: Sequence[Run]) -> Block:
     if is_numbered:
         lines = [Run(rest) for line in lines if (rest := [t for t in line.tokens if t is not number])]
         tokens = tokens_of(lines)
+    box, em = around(list(map(_extent, tokens))), max(line.size for line in lines)
+    lines = _with_limits(lines, em)
     is_hard = len(lines) > 1 or any(
-        _TALL.search(token.text) or token.word.source == "ocr" or _is_astray(token, lines[0])
-        for token in tokens
+        token.word.source == "ocr"
+        or _is_astray(token, lines[0])
+        or (_TALL.search(token.text) and not token.latex)
+        for token in tokens_of(lines)
     )
-    box, em = around(tokens), max(line.size for line in lines)
-    if any(token.latex for token in tokens):
-        box = Box(box.left, box.top - 0.7 * em, box.right, box.bottom + 0.7 * em)
     latex = " ".join(map(latex_of, lines))
     return Block(
         "formula", box, [Span(latex)], marker=number.text if is_numbered else "", size=em, hard=is_hard
     )
+
+
+def _extent(token: Token) -> Box:
+    if token.latex:
+        return token.word.box
+    more = 0.7 * token.size * bool(_LARGE.search(token.text))
+    return Box(token.left, token.top - more, token.right, token.bottom + more)
+
+
+def _with_limits(lines: Sequence[Run], em: float) -> list[Run]:
+    """The small type above and below a sum or an integral becomes part of it."""
+    tokens = tokens_of(lines)
+    signs = [token for token in tokens if token.text in _OPERATORS and not token.latex]
+    main = max(lines, key=lambda line: sum(token.size > 0.9 * em for token in line.tokens))
+    if not signs or any(abs(sign.baseline - main.baseline) > em for sign in signs):
+        return list(lines)
+    limits: dict[Token, list[Token]] = {sign: [] for sign in signs}
+    for line in lines:
+        for part in line.split(0.5) if line is not main else ():
+            if all(token.size < 0.9 * main.size for token in part.tokens):
+                sign = max(signs, key=lambda each: overlap(each, part))
+                limits[sign] += part.tokens if overlap(sign, part) > -0.5 * em else []
+    taken, rest = {token for held in limits.values() for token in held}, []
+    for token in tokens:
+        if token in limits:
+            latex = _COMMANDS[token.text].strip()
+            for shift, way in (("_", 1), ("^", -1)):
+                if held := [each for each in limits[token] if way * (each.baseline - main.baseline) > 0]:
+                    latex += f"{shift}{{{latex_of(Run(held))}}}"
+            place = {name: getattr(main, name) for name in ("top", "bottom", "baseline", "size")}
+            if "^" in latex and "_" not in latex:  # the lower limit was not found
+                return list(lines)
+            rest.append(replace(token, latex=latex + " ", **place))
+        elif token not in taken:
+            rest.append(token)
+    return lines_of(pieces_of(sorted(rest, key=lambda token: token.order)))
 
 
 def _is_astray(token: Token, line: Run) -> bool:
@@ -118,14 +204,21 @@ def _is_astray(token: Token, line: Run) -> bool:
 
 
 def _has_no_prose(line: Run) -> bool:
+    num_math = sum(token.word.math for token in line.tokens)
     plain = [
         token
-        for token in line.tokens
-        if not (token.word.math or token.latex or shift_of(token, line))
+        for token, after in zip_longest(line.tokens, line.tokens[1:])
+        if not (
+            after
+            and num_math
+            and not are_spaced(token, after)
+            and (after.text[0] == "(" or shift_of(after, line) == "_")
+        )
+        and not (token.word.math or token.latex or shift_of(token, line))
         and _PLAIN_WORD.search(token.text)
         and not (token.word.italic and len(token.text) < 5)
+        and not (num_math and token.text.isupper() and len(token.text) < 5)  # a function's name
     ]
-    num_math = sum(token.word.math for token in line.tokens)
     return len(plain) <= num_math // 6 and not any(token.word.monospace for token in line.tokens)
 
 
@@ -135,10 +228,13 @@ def _has_relation(lines: Sequence[Run]) -> bool:
 
 def _spelt(token: Token) -> str:
     text = "".join(
-        map(_command, token.text if "′" in token.text else unicodedata.normalize("NFKC", token.text))
+        map(
+            _command,
+            token.text if re.search("[′¹²³]", token.text) else unicodedata.normalize("NFKC", token.text),
+        )
     )
     if re.fullmatch(_FUNCTIONS, text):
-        return f"\\{text} "
+        return r"\bmod " if text == "mod" else f"\\{text} "
     if token.word.bold and token.text.isalpha():
         return rf"\mathbf{{{text}}}"
     is_word = not (token.word.math or token.word.italic) and token.text.isalpha() and len(token.text) > 1

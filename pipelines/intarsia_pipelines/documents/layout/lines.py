@@ -68,11 +68,9 @@ class Run:
     def __init__(self, tokens: Iterable[Token]) -> None:
         self.tokens = sorted(tokens, key=lambda token: token.left)
         self.left, self.right = self.tokens[0].left, max(token.right for token in self.tokens)
-        largest = max(token.size for token in self.tokens)
-        # Exponents are smaller than their line, and bullets and brackets are short.
-        main = max(self.tokens, key=lambda token: (token.size > 0.8 * largest, len(token.text)))
-        if len(main.text) == 1 and len(longest := max(self.tokens, key=lambda t: len(t.text)).text) > 3:
-            main = next(token for token in self.tokens if token.text is longest)
+        main = max(self.tokens, key=lambda token: len(token.text))
+        if any(token.size != main.size for token in self.tokens):
+            main = _main_token(self.tokens, main)
         self.top, self.bottom, self.baseline, self.size = main.top, main.bottom, main.baseline, main.size
 
     @property
@@ -106,6 +104,15 @@ class Run:
         return [self] if len(groups) == 1 else list(map(Run, groups))
 
 
+def _main_token(tokens: list[Token], longest: Token) -> Token:
+    """The longest in the line's usual size. Exponents are smaller, and bullets and brackets are short."""
+    largest, letters = max(token.size for token in tokens), Counter[float]()
+    for token in tokens:
+        letters[token.size] += len(token.text) * (token.size > 0.8 * largest)
+    main = max(tokens, key=lambda token: (letters[token.size], len(token.text)))
+    return longest if len(main.text) == 1 and len(longest.text) > 3 else main
+
+
 @dataclass(slots=True, eq=False)
 class Settled:
     """A table or a figure, around which the text flows."""
@@ -128,7 +135,7 @@ def gap_between(before: Token, after: Token) -> float:
 def are_spaced(before: Token, after: Token) -> bool:
     """Of neighbours on a line."""
     gap = max(after.left - before.right, before.left - after.right) / max(before.size, after.size)
-    if abs(after.order - before.order) == 1 and gap < 0.5 and before.word.line == after.word.line:
+    if abs(after.order - before.order) <= 1 and gap < 0.5 and before.word.line == after.word.line:
         return not max(before, after, key=lambda token: token.order).word.glued
     return gap > SPACE
 

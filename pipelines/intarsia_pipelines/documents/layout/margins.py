@@ -3,10 +3,11 @@
 import re
 from collections.abc import Sequence
 from itertools import pairwise
+from math import inf
 
 from intarsia_media.words import PageWords
 from intarsia_pipelines.documents.blocks import BOLD, CODE, ITALIC, Block, Kind
-from intarsia_pipelines.documents.layout.lines import Item, Run, around, is_scanned, lines_of, share
+from intarsia_pipelines.documents.layout.lines import Item, Run, around, is_scanned, lines_of, overlap, share
 from intarsia_pipelines.documents.layout.paragraphs import Style
 
 MARGIN = 0.16  # of the page's height
@@ -15,7 +16,10 @@ PAGE_NUMBER = re.compile(
     r"(?i)[-–—\[( ]*(?:(?:page|pagina|página|seite|sida|side|p\.|стр\.?):? ?)?"
     r"(?:\d{1,4}|(?-i:[ivx]{1,6}))(?: ?(?:of|/|von|van|de|sur|di) ?\d{1,4})?[-–—\]) ]*"
 )
-_PROSE_LINES = 8
+_PROSE_LINES, _ARTICLE_LINES = 8, 30
+_IMPRINT = re.compile(
+    r"(?i)^(?:www\.[\w.-]+$|downloaded (?:from|by|on) )|\bvol(?:\.|ume) ?\d+\W+(?:no|issue)\b|\bissn\b"
+)
 
 
 def take_margins(
@@ -23,6 +27,8 @@ def take_margins(
 ) -> tuple[list[Block], list[Run], list[Block]]:
     """The blocks above the body, the body's pieces, and the blocks below it."""
     lines = lines_of(pieces)
+    if len(lines) == 1 and not settled:  # it is all that the page says
+        return [], pieces, []
     is_prose = sum(line.num_words >= 7 for line in lines) >= _PROSE_LINES
     top = _outer(lines, page, style, is_prose, "head")
     bottom = _outer(lines[len(top) :][::-1], page, style, is_prose, "foot")
@@ -41,9 +47,10 @@ def _outer(
 ) -> list[tuple[Run, Block]]:
     """`lines` run from the page's edge inwards."""
     count = num_sure = 0
-    for index, (line, inner) in enumerate(pairwise(lines[: MAX_LINES + 1])):
+    for index, (line, inner) in enumerate(pairwise([*lines, *lines[-1:]][: MAX_LINES + 1])):
         depth = line.bottom if kind == "head" else page.height - line.top
         gap = max(inner.top - line.bottom, line.top - inner.bottom) / min(line.size, style.em)
+        gap = inf if inner is line or overlap(line, inner) < -5 * line.size else gap
         parts = [part.text for part in line.split(1.5)]
         is_number = len(parts) == 1 and bool(PAGE_NUMBER.fullmatch(parts[0]))
         is_in_margin = depth < MARGIN * page.height
@@ -55,7 +62,10 @@ def _outer(
             if is_number and is_centred and is_prose and kind == "foot" and not index and gap > 1:
                 count = num_sure = 1
             break
-        has_number = len(parts) <= 3 and any(PAGE_NUMBER.fullmatch(part) for part in (parts[0], parts[-1]))
+        # A formula's number is in brackets.
+        has_number = len(parts) <= 3 and any(
+            PAGE_NUMBER.fullmatch(x) and "(" not in x for x in (parts[0], parts[-1])
+        )
         is_row = len(inner.split(1.5)) == len(parts) > 1 and gap < 1.5 and inner.num_words < 8
         is_labelled = any(re.search(r"(?i)(?:[:#]|\bn[or°]\.?|total)$", part) for part in parts)
         is_numbered = is_number or (has_number and is_prose and not is_row and not is_labelled)
@@ -73,6 +83,7 @@ def _outer(
         is_sure = index < num_sure or (
             share(line.tokens, "artifact") > 0.9 and bool(page.structure) and is_prose
         )
+        is_sure |= is_prose and len(lines) > _ARTICLE_LINES and _is_imprint(line, style)
         if not is_sure and (line.tokens[-1].role or _is_prose(line, style)):
             break
         parts_spans = style.speller.spans(line.split(1.5), [True] * len(line.tokens), BOLD + ITALIC + CODE)
@@ -82,6 +93,11 @@ def _outer(
         block.marginal = not is_sure
         found.append((line, block))
     return found
+
+
+def _is_imprint(line: Run, style: Style) -> bool:
+    """Such as journals put on every page."""
+    return line.size < style.em and bool(_IMPRINT.search(line.text))
 
 
 def _is_prose(line: Run, style: Style) -> bool:

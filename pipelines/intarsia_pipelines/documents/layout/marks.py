@@ -8,7 +8,17 @@ from itertools import groupby, pairwise
 from intarsia_media.words import Box, PageWords, Word
 from intarsia_pipelines.documents.blocks import TICKED, UNTICKED
 from intarsia_pipelines.documents.layout.formulas import fraction
-from intarsia_pipelines.documents.layout.lines import BOXES, BULLETS, Run, Token, around, is_within, overlap
+from intarsia_pipelines.documents.layout.lines import (
+    BOXES,
+    BULLETS,
+    Run,
+    Token,
+    are_level,
+    around,
+    is_scanned,
+    is_within,
+    overlap,
+)
 
 # Where Symbol and Wingdings keep their bullets and boxes, which have no Unicode of their own.
 _SYMBOLS = {
@@ -18,6 +28,7 @@ _SYMBOLS = {
     "\uf0fc": "✓",
     "\uf0fb": "✗",
 }
+UNKNOWN = "\ufffd"
 _TICKS = frozenset("xX✓✔✗✘×")
 _LEADER = re.compile(r"(?:[.·…] ?){5,}")
 _BOX_SIDES = 5, 18  # points
@@ -36,7 +47,7 @@ class Marks:
         for link in page.links:
             if not link.url.startswith("#"):
                 for token in self._under(link.box):
-                    token.link = link.url
+                    self._link(token, link.box, link.url)
         for annotation in page.annotations:
             if annotation.kind == "strikeout":
                 for token in self._under(annotation.box):
@@ -46,6 +57,7 @@ class Marks:
         # Those that are left may be a table's.
         self.rules = [rule for rule in rules if not (rule.width > rule.height and self._explain(rule))]
         self._add_bullets(boxes)
+        self.has_unknown_markers = self._guess_markers()
         self._drop_leaders()
         self._lower_initials()
         self.tokens = sorted(
@@ -64,10 +76,50 @@ class Marks:
             and overlap(token, box) > 0.4 * min(token.right - token.left, box.width)
         ]
 
+    def _link(self, token: Token, box: Box, url: str) -> None:
+        """The stop after a link is no part of it."""
+        token.link, text = url, token.text.rstrip(".,;:")
+        if text and text != token.text and token.right - box.right > 0.1 * token.size:
+            stop = Token.of(token.word._replace(text=token.text[len(text) :], glued=True), token.order + 0.25)
+            token.text, token.right, stop.left = text, box.right, box.right
+            self._added.append(stop)
+
+    def _join_at_underscore(self, rule: Box, level: list[Token]) -> bool:
+        """TeX draws one as a rule."""
+        on_line = [t for t in level if -0.1 < (rule.bottom - t.baseline) / t.size < 0.2 and not t.word.angle]
+        if not on_line or is_scanned(on_line):
+            return False
+        if rule.width > 0.6 * on_line[0].size or any(overlap(t, rule) > 1 for t in on_line):
+            return False
+        before = next((t for t in on_line if -1 < rule.left - t.right < 0.15 * t.size), None)
+        after = next((t for t in on_line if -1 < t.left - rule.right < 0.15 * t.size), None)
+        if before and after:
+            before.text, before.right = f"{before.text}_{after.text}", after.right
+            self._gone.add(after)
+        elif before:
+            before.text, before.right = f"{before.text}_", rule.right
+        elif after:
+            after.text, after.left = f"_{after.text}", rule.left
+        return bool(before or after)
+
+    def _guess_markers(self) -> bool:
+        """An unknown symbol before a line's text is taken for a bullet. Returns whether there is one."""
+        found = [
+            token
+            for before, token, after in zip([None, *self.tokens], self.tokens, self.tokens[1:], strict=False)
+            if token.text == UNKNOWN and not token.word.math and token.word.font != after.word.font
+            if are_level(token, after) and not (before and before.word.line == token.word.line)
+        ]
+        for token in found:
+            token.text, token.word = "•", token.word._replace(confidence=1)
+        return bool(found)
+
     def _explain(self, rule: Box) -> bool:
-        """Whether a level rule strikes words out, or is a fraction's bar."""
+        """Whether a level rule is an underscore, strikes words out, or is a fraction's bar."""
         y = (rule.top + rule.bottom) / 2
         level = [token for token in self._between(y - 30, y + 30) if token not in self._gone]
+        if rule.width < 15 and self._join_at_underscore(rule, level):
+            return True
         near = [token for token in level if overlap(token, rule) > 0.6 * (token.right - token.left)]
         struck = [t for t in near if 0.15 < (t.baseline - y) / t.size < 0.5 and not t.word.angle]
         if struck and rule.height < 0.2 * struck[0].size and _fits(rule, struck, 1.5):
@@ -184,20 +236,24 @@ def _fits(rule: Box, tokens: list[Token], ems: float) -> bool:
 
 
 def _squares(page: PageWords) -> Iterator[Box]:
-    """Small ones, which are drawn as four rules and stand alone."""
+    """Small ones that stand alone: four rules, whose corners may be round, or a filled one with a tick."""
     least, most = _BOX_SIDES
-    short = [rule for rule in page.rules if least < max(rule.width, rule.height) < most]
-    corners = {(round(rule.left), round(rule.top)) for rule in short if rule.width > rule.height}
+    short = [rule for rule in page.rules if least - 1 < max(rule.width, rule.height) < most]
+    level = {(round(r.left + r.right), round(r.top)) for r in short if r.width > r.height}
 
-    def has_rule(x: float, y: float) -> bool:
-        return any((round(x) + dx, round(y) + dy) in corners for dx in (-1, 0, 1) for dy in (-1, 0, 1))
+    def has_rule(box: Box, y: float) -> bool:
+        x = round(box.left + box.right)
+        return any((x + dx, round(y) + dy) in level for dx in range(-2, 3) for dy in (-1, 0, 1))
 
-    uprights = sorted(
-        (rule for rule in short if rule.height > rule.width), key=lambda r: (round(r.top), r.left)
-    )
+    uprights = sorted((r for r in short if r.height > r.width), key=lambda r: (round(r.top), r.left))
     for index, (left, right) in enumerate(pairwise(uprights)):
-        box = Box(left.left, left.top, right.right, left.bottom)
+        side, y = right.right - left.left, (left.top + left.bottom) / 2
+        box = Box(left.left, y - side / 2, right.right, y + side / 2)
         is_alone = not any(is_within(other, box, most) for other in uprights[index + 2 : index + 3])
-        is_square = abs(left.top - right.top) < 1 and abs(box.width - box.height) < 2.5
-        if is_square and is_alone and has_rule(box.left, box.top) and has_rule(box.left, box.bottom - 0.5):
+        is_square = abs(left.top - right.top) < 1 and side < most and -2.5 < side - left.height < side / 2
+        if is_square and is_alone and has_rule(box, box.top) and has_rule(box, box.bottom - 0.5):
+            yield box
+    for box, _ in page.fills:
+        is_square = least < box.width < most and abs(box.width - box.height) < 1
+        if is_square and any(is_within(mark, box) and mark.width < box.width for mark in page.drawings):
             yield box

@@ -2,11 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby, pairwise
+from statistics import mode
 
 from intarsia_media.words import Box, PageWords
 from intarsia_pipelines.documents.blocks import Block, Span
 from intarsia_pipelines.documents.layout import columns, grids, tables
+from intarsia_pipelines.documents.layout.formulas import formula_block, tall_formulas
 from intarsia_pipelines.documents.layout.lines import (
     Item,
     Run,
@@ -24,7 +27,7 @@ from intarsia_pipelines.documents.layout.lines import (
 )
 from intarsia_pipelines.documents.layout.margins import take_margins
 from intarsia_pipelines.documents.layout.marks import Marks
-from intarsia_pipelines.documents.layout.paragraphs import SENTENCE_END, Column, Style
+from intarsia_pipelines.documents.layout.paragraphs import SENTENCE_END, Column, Style, code_block, is_listing
 from intarsia_pipelines.documents.layout.spans import Speller, merged
 from intarsia_pipelines.documents.layout.tags import Tags
 
@@ -42,13 +45,14 @@ class Layout:
     def __init__(self, page: PageWords) -> None:
         self._page = page
         marks = Marks(page)
-        self.tokens = marks.tokens
+        self.tokens, self.has_unknown_markers = marks.tokens, marks.has_unknown_markers
         self._tags = Tags(page.structure, self.tokens)
         self.style = Style(
             usual_size(self.tokens),
             Speller(self.tokens, bool(page.structure)),
             share(self.tokens, "bold") > 0.7,
             share(self.tokens, "monospace") > 0.85,
+            mode([token.word.font for token in self.tokens] or [""]),
         )
         self._rules = grids.joined_rules(marks.rules)
         self._dividers = self._rules + grids.edges_of(page.fills)
@@ -73,6 +77,16 @@ class Layout:
             held = [token for token in upright if is_within(token, box)]
             settled.append(Settled(*box, [Block("picture", box), *self._labels(held)]))
             upright = _without(upright, held)
+        for pieces in tall_formulas(upright):
+            settled.append(Settled(*around(pieces), [formula_block(lines_of(pieces))]))
+            upright = _without(upright, tokens_of(pieces))
+        for box in list(self._panels(upright, settled)):
+            held = tokens_of(piece for piece in pieces_of(upright) if is_within(piece, box))
+            inner = [each for each in settled if is_within(each, box)]
+            if held:
+                blocks = self.arrange([*pieces_of(held), *inner])
+                settled = [each for each in settled if each not in inner] + [Settled(*box, blocks)]
+                upright = _without(upright, held)
         top, body, bottom = take_margins(pieces_of(upright), self._page, self.style, settled)
         parts: dict[int, list[Item]] = defaultdict(list)
         for item in [*body, *settled]:
@@ -95,7 +109,7 @@ class Layout:
         runs, box = [item for item in items if isinstance(item, Run)], around(items)
         edges = (around(runs).left, around(runs).right) if runs else (box.left, box.right)
         blocks: list[Block] = []
-        ordered = sorted(items, key=lambda item: item.top)
+        ordered = sorted(items, key=lambda item: (round(item.top), item.left))
         for is_text, group in groupby(ordered, key=lambda item: isinstance(item, Run)):
             members = list(group)
             if is_text:
@@ -105,8 +119,32 @@ class Layout:
         return blocks
 
     def _flow(self, pieces: list[Run], edges: tuple[float, float], depth: int) -> Iterator[Block]:
-        """Text with no columns of prose: tables, and what lies between them."""
+        """Text with no columns of prose."""
         lines = lines_of(pieces)
+        done = start = 0
+        for section in columns.sections_of(lines, 1.5):
+            if apart := self._apart(section, pieces, depth):
+                yield from self._tables_and_text(lines[done:start], edges, depth)
+                yield from apart
+                done = start + len(section)
+            start += len(section)
+        yield from self._tables_and_text(lines[done:], edges, depth)
+
+    def _apart(self, section: list[Run], pieces: list[Run], depth: int) -> list[Block]:
+        """Of lines that could pass for a table: a listing, or blocks that only happen to stand abreast."""
+        if is_listing(section):
+            end = max(at for at, line in enumerate(section) if line.text[-1] in ";{}") + 1
+            start = next(at for at, line in enumerate(section) if line.text[-1] in ";{})")
+            if share(tokens_of(section), "monospace") < 0.2:
+                before, after = (self.arrange(part, depth + 1) for part in (section[:start], section[end:]))
+                return [*before, code_block(section[start:end]), *after]
+        own = set(tokens_of(section))
+        held = [piece for piece in pieces if piece.tokens[0] in own]
+        is_open = depth < MAX_DEPTH and len(held) > len(section)
+        parts = columns.cut(held, self.style.em, columns.are_unrelated) if is_open else []
+        return [block for part in parts for block in self.arrange(part, depth + 1)]
+
+    def _tables_and_text(self, lines: list[Run], edges: tuple[float, float], depth: int) -> Iterator[Block]:
         chunks = [tables.chunks_of(line, self._rules) for line in lines]
         done = at = 0
         while at < len(lines):
@@ -130,7 +168,7 @@ class Layout:
     def _between_tables(self, lines: list[Run], edges: tuple[float, float], depth: int) -> Iterator[Block]:
         plain: list[Run] = []
         for section in columns.sections_of(lines, 1.5) if lines else ():
-            pieces = pieces_of(sorted(tokens_of(section), key=lambda token: token.order))
+            pieces = [piece for line in section for piece in self._pieces(line)]
             is_split = any(len(tables.chunks_of(line, (), 1.5)) > 1 for line in section)
             is_text = share(tokens_of(section), "monospace") < 0.9 or self.style.is_typed
             parts = (
@@ -151,6 +189,12 @@ class Layout:
                 self.is_in_doubt |= sum(map(_has_two_texts, section)) > 4
         yield from Column(plain, self.style, edges).blocks()
 
+    def _pieces(self, line: Run) -> list[Run]:
+        """A line of code is one, however its parts are lined up."""
+        if not self.style.is_typed and share(line.tokens, "monospace") == 1:
+            return [line]
+        return pieces_of(sorted(line.tokens, key=lambda token: token.order))
+
     def _upright(self) -> tuple[list[Token], list[Run]]:
         """The tokens that take part in the layout, and the turned lines that stand aside from it."""
         upright, turned = [token for token in self.tokens if not token.word.angle], []
@@ -159,7 +203,7 @@ class Layout:
             if token.word.angle:
                 lines[token.word.line, token.word.angle].append(token)
         for (_, angle), tokens in lines.items():
-            first, box = tokens[0], around(tokens)
+            first, box = replace(tokens[0]), around(tokens)
             first.text = "".join(" " * (not token.word.glued) + token.text for token in tokens).strip()
             first.left, first.top, first.right, first.bottom = box
             abreast = sum(
@@ -179,6 +223,9 @@ class Layout:
             yield Block(
                 "text", around([line]), self.style.speller.spans([line]), size=line.size, marginal=True
             )
+
+    def comments(self) -> Iterator[Block]:
+        """Those that a reader attached, and that the page does not show."""
         for annotation in self._page.annotations:
             if annotation.text.strip() and annotation.kind not in ("text", "stamp"):
                 yield Block("footnote", annotation.box, [Span(f"Comment: {annotation.text.strip()}")])
@@ -212,6 +259,20 @@ class Layout:
                 boxes.append(box)
         return [around([box]) for box in boxes]
 
+    def _panels(self, tokens: list[Token], settled: list[Item]) -> Iterator[Box]:
+        """Shaded boxes of prose, such as cards and sidebars. A table's shaded cells touch each other."""
+        em, boxes = self.style.em, list(dict.fromkeys(fill.box for fill in self._page.fills))
+        large = [box for box in boxes if 8 * em < box.width < 0.6 * self._page.width and box.height > 5 * em]
+        for box in large[:MAX_FIGURES]:
+            level = (other for other in boxes if other != box and abs(other.top - box.top) < 1)
+            if any(-1 < overlap(box, other) < 1 for other in level) or any(
+                is_within(box, s) and s.right - s.left > box.width for s in settled
+            ):
+                continue
+            pieces = pieces_of(token for token in tokens if is_within(token, box))
+            if sum(piece.num_words > 4 for piece in pieces) > 1:
+                yield box
+
     def _labels(self, tokens: list[Token]) -> list[Block]:
         """The words in a figure."""
         if not tokens or is_scanned(tokens):
@@ -228,9 +289,9 @@ class Layout:
         mended = blocks[:1]
         for above, block in pairwise(blocks):
             last = mended[-1]
-            is_next_column = block.box.top < above.box.top + above.size and overlap(block.box, above.box) < 0
+            is_next_column = block.box.top < above.box.bottom and overlap(block.box, above.box) < 0
             if is_next_column and last.kind in ("text", "item") and block.kind == "text" and block.spans:
-                is_alike = abs(last.size - block.size) < 0.1 * last.size and len(last.text) > 60
+                is_alike = abs(last.size - block.size) < 0.1 * last.size and len(last.text) > 40
                 if is_alike and block.text[0].islower() and not SENTENCE_END.search(last.text):
                     last.spans = merged(self.style.speller.joined(last.spans, block.spans))
                     last.hard |= block.hard

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import pairwise
+from math import inf
 from statistics import median
 
 from intarsia_media.words import SURE
@@ -46,13 +47,13 @@ class Style:
     speller: Speller
     is_bold: bool = False
     is_typed: bool = False
+    font: str = ""
 
 
 @dataclass
 class _Paragraph:
     lines: list[Run]
     marker: Token | None = None
-    breaks: list[bool] = field(default_factory=lambda: [False])
 
 
 class Column:
@@ -74,7 +75,7 @@ class Column:
         paragraph: _Paragraph | None = None
         while at < len(lines):
             if (end := self._code_at(at)) > at:
-                special = _code_block(lines[at:end])
+                special = code_block(lines[at:end])
             elif (end := formula_at(lines, at, self._left, self._right)) > at:
                 special = formula_block(lines[at:end])
             else:
@@ -85,10 +86,16 @@ class Column:
             if special:
                 yield special
             elif not paragraph:
-                paragraph = _Paragraph([lines[at]], _marker_of(lines[at]))
+                paragraph = _Paragraph([lines[at]], self._marker_of(lines[at]))
             at = end
         if paragraph:
             yield self._block(paragraph)
+
+    def _marker_of(self, line: Run) -> Token | None:
+        """A star that stands alone begins a footnote."""
+        marker = _marker_of(line)
+        is_note = marker and marker.text == "*" and sum(x.tokens[0].text == "*" for x in self._lines) < 2
+        return None if is_note else marker
 
     def _start(self, run: Run | Token) -> float:
         """Its indent."""
@@ -106,14 +113,12 @@ class Column:
         last, em = paragraph.lines[-1], line.size
         first, text = in_logical_order(line)[0], last.text
         step = (line.baseline - last.baseline) / em
-        runs_on = first.text[0].islower() or text[-1] in "-\u00ad"
+        runs_on = _runs_on(last, line)
         is_full = self._room(last) < first.right - first.left + 1.5 * em and last.right - last.left > 12 * em
         has_ended = bool(SENTENCE_END.search(text))
-        is_marked = _marker_of(line) is not None
+        is_marked = self._marker_of(line) is not None
         old, new = last.tokens[-1].element, line.tokens[-1].element
-        if old == new >= 0 and line.tokens[-1].role and not is_marked and step < 2.5:
-            is_break = not is_full and not runs_on and line.tokens[-1].role[0] != "H"
-        else:
+        if not (old == new >= 0 and line.tokens[-1].role and not is_marked and step < 2.5):
             is_cut_short = is_full and not has_ended
             if old != new and min(old, new) >= 0 and not (is_cut_short and runs_on):
                 return False
@@ -127,12 +132,37 @@ class Column:
                 is_lead_in = is_full and last.is_bold and share(line.tokens[:1], "bold")
                 if not is_lead_in:
                     return False
+            if self._is_shouted(last) and not line.text.isupper() and not runs_on:
+                return False
             if self._starts_anew(paragraph, line, is_full, has_ended) and not (runs_on and not has_ended):
                 return False
-            is_break = not is_full and not runs_on and not paragraph.marker
         paragraph.lines.append(line)
-        paragraph.breaks.append(is_break)
         return True
+
+    def _breaks(self, lines: list[Run]) -> list[bool]:
+        """Which lines were begun on purpose, as those of an address are."""
+        widest = max(line.right - line.left for line in lines)
+        num_wide = sum(line.right - line.left > 0.9 * widest for line in lines)
+        runs_on = [_runs_on(last, line) for last, line in pairwise(lines)]
+        num_plain = sum(token.text.islower() for token in lines[0].tokens)
+        is_prose = (
+            any(runs_on) or num_plain > 3 or widest > 24 * lines[0].size or not any(map(_has_case, lines))
+        )
+        breaks = [False]
+        for (last, line), is_run_on in zip(pairwise(lines), runs_on, strict=True):
+            first = in_logical_order(line)[0]
+            # The block may be narrower than its column, as an abstract is.
+            room = min(self._room(last), widest - last.right + last.left if num_wide > 1 else inf)
+            is_full = (
+                is_prose and len(last.split(3)) == 1 and room < first.right - first.left + 1.5 * line.size
+            )
+            breaks.append(not is_full and not is_run_on)
+        return breaks
+
+    def _is_shouted(self, line: Run) -> bool:
+        """In capitals, and in a font that is not the text's. Not every bold font says that it is."""
+        is_apart = all(token.word.font != self._style.font and not token.word.math for token in line.tokens)
+        return is_apart and line.text.isupper() and len(line.text) > 6 and not re.search(r"\d\d", line.text)
 
     def _starts_anew(self, paragraph: _Paragraph, line: Run, is_full: bool, has_ended: bool) -> bool:
         """By its indent, or since the line before stopped early."""
@@ -159,10 +189,10 @@ class Column:
             self._kind(paragraph), around(tokens), size=round(median(line.size for line in lines), 1)
         )
         plain = BOLD * style.is_bold + CODE * style.is_typed
-        breaks = paragraph.breaks
+        breaks = [] if marker else self._breaks(lines)
         if block.kind == "heading":
             plain, breaks, role = BOLD + ITALIC + CODE, [], tokens[-1].role
-            block.level = int(role[1]) if re.fullmatch("H[1-6]", role) else 0
+            block.level = int(role[1]) if re.fullmatch("H[1-6]", role) else int(role == "Title")
         if block.kind == "item" and marker:
             lines = [Run(token for token in lines[0].tokens if token is not marker), *lines[1:]]
             if marker.text in BOXES:
@@ -195,7 +225,7 @@ class Column:
         has_bullet = paragraph.marker and paragraph.marker.text in BULLETS + BOXES
         if not has_bullet and role != "LI" and self._is_heading(lines, text):
             return "heading"
-        if paragraph.marker or role == "LI":
+        if paragraph.marker or (role == "LI" and text[0] != "*"):
             return "item"
         is_small = lines[0].size < 0.93 * style.em
         return (
@@ -208,15 +238,18 @@ class Column:
             return False
         scale = min(line.size for line in lines) / style.em
         is_sentence = text[-1] == "." and num_words > 3
+        parts = lines[-1].split(3)
+        if (len(parts) > 1 and is_number(parts[-1].text)) or (text[0].islower() and self._slack > 0.1):
+            return False
         if scale > 1.07 + self._slack:
-            return not is_sentence or scale > 1.5
+            return scale > 1.5 or not (is_sentence or len(lines) > 2)
         if len(lines) > 2 or num_words > 14 or is_sentence or scale < 0.75 or text[0].islower():
             return False
         if all(line.is_bold for line in lines) and not style.is_bold:
-            return ":" not in text[:-1] or bool(re.search(r": \D+$", text))
+            return ":" not in text[:-1] or bool(re.search(r": \D+$", text) or _SECTION.match(text))
         is_shouted = self._slack > 0.1 and text.isupper() and len(text) > 6 and not re.search(r"\d\d", text)
         is_numbered = _SECTION.match(text) and (text.isupper() or share(tokens_of(lines), "italic") > 0.6)
-        return len(lines) == 1 and bool(is_shouted or is_numbered)
+        return all(map(self._is_shouted, lines)) or (len(lines) == 1 and bool(is_shouted or is_numbered))
 
     def _code_at(self, start: int) -> int:
         """Where the code ends that starts at that line; `start` if none does."""
@@ -249,6 +282,16 @@ class Column:
         return self._style.is_typed and line.left > self._lines[start].left + line.size
 
 
+def _runs_on(last: Run, line: Run) -> bool:
+    first = in_logical_order(line)[0].text
+    is_address = len(line.tokens) == 1 and ("@" in first or first.startswith(("www.", "http")))
+    return (first[0].islower() and not is_address) or last.text[-1] in "-\u00ad"
+
+
+def _has_case(line: Run) -> bool:
+    return line.text.lower() != line.text.upper() or not line.num_words
+
+
 def _marker_of(line: Run) -> Token | None:
     if len(line.tokens) < 2:
         return None
@@ -262,18 +305,28 @@ def _marker_of(line: Run) -> Token | None:
     return None if is_sign else first
 
 
-def _code_block(lines: Sequence[Run]) -> Block:
+def is_listing(lines: Sequence[Run]) -> bool:
+    """Whether they are a program, whatever their font."""
+    num_ended = sum(line.text[-1] in ";{}" for line in lines)
+    return num_ended >= max(3, len(lines) / 2) and sum(bool(re.search("[{}=]", x.text)) for x in lines) > 2
+
+
+def code_block(lines: Sequence[Run]) -> Block:
     """With its spaces and blank lines, counted from where its letters stand."""
     tokens = tokens_of(lines)
     width = median((token.right - token.left) / len(token.text) for token in tokens) or 1
     left, steps = min(line.left for line in lines), [b.baseline - a.baseline for a, b in pairwise(lines)]
+    # A listing in a proportional font spreads each word's letters over cells of one width.
+    num_apart = sum(len(a.text + b.text) == 2 and (a.text + b.text).isalpha() for a, b in pairwise(tokens))
+    is_spread = share(tokens, "monospace") < 0.5 and num_apart > 1 + len(tokens) / 20
     texts = []
     for line, step in zip(lines, [0, *steps], strict=True):
         texts += [""] * (round(step / max(min(steps), line.size)) - 1 if step else 0)
         text = " " * round((line.left - left) / width) + line.tokens[0].text
         for before, token in pairwise(line.tokens):
             spaces = max(1, round((token.left - before.right) / width))
-            text += " " * spaces * are_spaced(before, token) + token.text
+            is_letter = is_spread and token.left - before.right < 0.42 * line.size
+            text += " " * spaces * (are_spaced(before, token) and not is_letter) + token.text
         texts.append(text)
     doubt = "this code was read by OCR, which may mistake its signs" if is_scanned(tokens) else ""
     return Block("code", around(tokens), [Span("\n".join(texts))], size=lines[0].size, doubt=doubt)

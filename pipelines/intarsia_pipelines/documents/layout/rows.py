@@ -33,6 +33,7 @@ def rows_of(lines: Sequence[Line], rules: Sequence[Box]) -> list[list[Line]]:
     most = max(len(line.parts) for line in lines)
     are_full = [len(line.parts) > max(1, 0.6 * most) and min(line.columns) == 0 for line in lines]
     before_full = [gap for gap, is_full in zip(gaps, are_full[1:], strict=True) if is_full]
+    before_full = [gap for gap in before_full if gap > 0]  # or else it stands beside a cell of two lines
     row_gap = median(before_full[1:] or before_full or gaps or [0])
     if len(gaps) > 2 and not any(line.amounts for line in lines):  # every line of wrapped text may be full
         row_gap = max(row_gap, sorted(gaps)[-2])
@@ -45,7 +46,10 @@ def rows_of(lines: Sequence[Line], rules: Sequence[Box]) -> list[list[Line]]:
     rows = [[lines[0]]]
     for line, gap, has_rule in zip(lines[1:], gaps, ruled, strict=True):
         is_close = gap < row_gap - 0.2 * line.run.size
-        if has_rule or not _continues(rows[-1], line, is_close, is_banded, len(rows) == 1):
+        is_note = (
+            line.run.size < 0.93 * rows[-1][0].run.size and len(line.parts) == 1 and gap < 0.3 * line.run.size
+        )
+        if (has_rule and not is_note) or not _continues(rows[-1], line, is_close, is_banded, len(rows) == 1):
             rows.append([])
         rows[-1].append(line)
     return rows
@@ -78,7 +82,9 @@ def _continues(row: list[Line], line: Line, is_close: bool, is_banded: bool, is_
         run.text[0].islower() or run.text[0] in "(&" for first, _, run in line.parts if first in filled
     )
     if len(filled) == 1 and len(line.parts) > 1:  # a label whose amounts stand on its last line
-        return bool(line.columns & filled) and runs_on and gap < 0.6
+        return bool(line.columns & filled) and (
+            (runs_on and gap < 0.6) or (is_close and not last.run.is_bold)
+        )
     if is_close or (is_banded and gap < 1):
         return True
     if gap > 0.8 or line.amounts or not line.columns <= filled:

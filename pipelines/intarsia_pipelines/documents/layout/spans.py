@@ -72,7 +72,10 @@ def line_spans(line: Run, plain: str = "") -> list[Span]:
         if before:
             is_beside = abs(places[before] - places[token]) == 1
             is_next = token.order - before.order == 1
-            if are_spaced(before, token) if is_beside else not (is_next and token.word.glued):
+            is_index = shift_of(token, line) and token.left - before.right < 0.1 * line.size
+            if not is_index and (
+                are_spaced(before, token) if is_beside else not (is_next and token.word.glued)
+            ):
                 spans.append(Span(" "))
         style = "".join(each for each in _style(token, line) if each not in plain)
         spans.append(Span(token.text, style, token.link))
@@ -116,7 +119,7 @@ def merged(spans: Sequence[Span]) -> list[Span]:
 def _style(token: Token, line: Run) -> str:
     word = token.word
     return (
-        BOLD * word.bold
+        BOLD * (word.bold and word.source != "ocr")  # OCR can tell a bold heading, but not a bold word
         + ITALIC * (word.italic and not word.math)
         + CODE * word.monospace
         + shift_of(token, line)

@@ -63,7 +63,10 @@ def chunks_of(line: Run, rules: Sequence[Box], ems: float = 0.9) -> list[Run]:
     walls = [rule.left for rule in rules if rule.height > rule.width and rule.top < y < rule.bottom]
     groups = [[tokens[0]]]
     for (before, token), gap in zip(pairwise(tokens), gaps, strict=True):
-        is_apart = gap > ems or (gap > 0.45 and is_number(before.text) and is_number(token.text))
+        is_one_line = before.word.source == "ocr" and before.word.line == token.word.line
+        is_apart = gap > ems + 0.6 * is_one_line or (
+            gap > 0.45 and is_number(before.text) and is_number(token.text)
+        )
         is_prefix = len(groups[-1]) == 1 and (
             (bool(CURRENCY.fullmatch(before.text)) and (is_number(token.text) or token.text in "—–-"))
             or (len(groups) == 1 and is_marker(before.text) and gap < 3 and not is_number(token.text))
@@ -81,9 +84,10 @@ def table_at(lines: Sequence[Run], chunks: Sequence[list[Run]], start: int) -> i
     if len(chunks[start]) < 2:
         return start
     fullest, end, num_full = chunks[start], start + 1, 1
+    wrap_gap = 0.0  # above the latest line that only adds to a cell
     for at in range(start + 1, len(lines)):
         line, above, parts = lines[at], lines[at - 1], chunks[at]
-        gap = (line.top - above.bottom) / min(line.size, above.size)
+        gap = (_top(line) - above.bottom) / min(line.size, above.size)
         met = [[each for each in fullest if overlap(each, part) > 0] for part in parts]
         if gap > 4 or CAPTION.match(line.text):
             break
@@ -92,11 +96,16 @@ def table_at(lines: Sequence[Run], chunks: Sequence[list[Run]], start: int) -> i
             is_larger = line.size > 1.2 * max(each.size for each in fullest)
             if is_wide or is_larger or gap > 2.2 or at - end > 8:
                 break
-            is_under = len(met[0]) == 1 and (line.left > fullest[0].left + 1 or not line.is_bold)
-            if at == end and gap < 0.55 and is_under:
+            is_under = len(met[0]) == 1 and (
+                line.left > fullest[0].left + 1 or line.is_bold <= fullest[-1].is_bold
+            )
+            if at == end and gap < max(0.55, min(wrap_gap + 0.1, 1)) and is_under:
                 end = at + 1
+            wrap_gap = gap if is_under and num_full > 1 else wrap_gap
             continue
         num_flush = sum(any(_are_flush(part, each) for each in fullest) for part in parts)
+        if num_full > 1 and len(parts) < len(fullest) / 2 and gap < 1.5 and _resumes(chunks, at + 1, fullest):
+            continue  # it heads a group of rows
         if sum(len(each) > 1 for each in met) > len(parts) / 2:
             break
         if num_full > 1 and gap > 1.1 and num_flush < 0.7 * min(len(parts), len(fullest)):
@@ -104,7 +113,7 @@ def table_at(lines: Sequence[Run], chunks: Sequence[list[Run]], start: int) -> i
         widest = (
             max(b.top - a.bottom for a, b in pairwise(lines[start:at])) if at - start > 1 else 1.3 * line.size
         )
-        if gap > 1.1 and line.top - above.bottom > 1.6 * widest:
+        if gap > 1.1 and _top(line) - above.bottom > 1.6 * widest:
             is_header = not any(is_number(part.text) for part in parts) and line.is_bold
             if is_header or num_flush < len(parts) or (gap > 2.5 and len(parts) < len(fullest)):
                 break
@@ -112,6 +121,16 @@ def table_at(lines: Sequence[Run], chunks: Sequence[list[Run]], start: int) -> i
             fullest = parts
         end, num_full = at + 1, num_full + 1
     return end if num_full > 1 else start
+
+
+def _top(line: Run) -> float:
+    """Turned headings rise above their line."""
+    return min([line.top, *(token.word.box.top for token in line.tokens if token.word.angle)])
+
+
+def _resumes(chunks: Sequence[list[Run]], at: int, fullest: list[Run]) -> bool:
+    parts = chunks[at] if at < len(chunks) else []
+    return sum(any(_are_flush(part, each) for each in fullest) for part in parts) > 0.8 * len(fullest)
 
 
 def unruled_table(lines: Sequence[Run], rules: Sequence[Box], style: Style) -> Block | None:
@@ -139,7 +158,9 @@ def unruled_table(lines: Sequence[Run], rules: Sequence[Box], style: Style) -> B
         any(last > first and is_number(run.text) for first, last, run in line.parts) for line in body
     )
     num_crowded = sum(len({first for first, _, _ in line.parts}) < len(line.parts) for line in body)
-    block.hard = len(body) > 2 and num_astray + num_crowded > 0.3 * len(body)
+    ends = [line.parts[-1][2].text for line in body]
+    is_contents = all(map(str.isdecimal, ends)) and ends == sorted(ends, key=lambda end: (len(end), end))
+    block.hard = len(body) > 2 and num_astray + num_crowded > 0.3 * len(body) and not is_contents
     return block
 
 
@@ -166,6 +187,14 @@ def is_convincing(table: Block, tokens: Sequence[Token]) -> bool:
     """Whether it is surely a table, and not blocks that happen to stand side by side."""
     rows = table.rows()
     full = [row for row in rows if sum(map(bool, row)) > 1]
+    if all(len(row[0]) == 1 and is_marker(row[0]) and len(row) == 2 for row in rows):
+        return False
+    lefts = [cell.box.left for cell in table.cells if cell.column == 1 and cell.box]
+    if (
+        all(len(text.split()) > 4 for row in full for text in row)
+        and max(lefts, default=0) - min(lefts, default=0) > 1
+    ):
+        return False  # prose, whose wide spaces between sentences happen to meet
     if len(full) < 2 or (
         all(_SECTION_NUMBER.fullmatch(row[0]) and len(row) == 2 for row in rows) and len(rows) < 3
     ):
@@ -174,6 +203,9 @@ def is_convincing(table: Block, tokens: Sequence[Token]) -> bool:
         sum(map(is_number, column)) >= max(2, 0.6 * len(full)) for column in zip(*full, strict=True)
     )
     is_dense = sum(bool(text) for row in full for text in row) > 0.7 * len(full) * len(rows[0])
+    is_headed = table.header_rows and len(rows) == 2 and len(rows[0]) > 2 and all(map(all, rows))
+    if is_headed and any(map(is_number, rows[1])):
+        return True
     if is_scanned(tokens):
         return has_amounts or (is_dense and len(rows[0]) > 2)
     # A table is nearly always written row by row.
@@ -245,7 +277,11 @@ def _placed(parts: list[Run], strips: list[_Strip]) -> list[tuple[int, int, Run]
         part = waiting.pop()
         met = [index for index, strip in enumerate(strips) if _shared(strip, part) > 0]
         met = met or [max(range(len(strips)), key=lambda index: _shared(strips[index], part))]
-        if len(met) > 1 and len(parts) > 1 and (at := _seam(part, strips[met[0]], strips[met[1]])):
+        if (
+            len(met) > 1
+            and len(parts) > max(1, len(strips) / 4)
+            and (at := _seam(part, strips[met[0]], strips[met[1]]))
+        ):
             waiting += [Run(part.tokens[at:]), Run(part.tokens[:at])]
         else:
             placed.append((met[0], met[-1], part))
@@ -284,6 +320,13 @@ def _widen(cells: list[Place], strips: list[_Strip], rules: Sequence[Box]) -> No
         under = [
             rule for rule in rules if 0 < rule.top - box.bottom + 0.3 * em < em and overlap(rule, box) > 0
         ]
+        centred = [
+            (first, last)
+            for first in range(least, cell.column + 1)
+            for last in range(cell.column + cell.width - 1, most)
+            if abs(strips[first].left + strips[last].right - box.left - box.right) < 1.5 * em
+        ]
+        spans = []
         if under and under[0].left > strips[0].right:
             met = [
                 at
@@ -292,13 +335,8 @@ def _widen(cells: list[Place], strips: list[_Strip], rules: Sequence[Box]) -> No
                 or (under[0].left < (strips[at].left + strips[at].right) / 2 < under[0].right)
             ]
             spans = [(met[0], met[-1])] if met else []
-        else:
-            spans = [
-                (first, last)
-                for first in range(least, cell.column + 1)
-                for last in range(cell.column + cell.width - 1, most)
-                if abs(strips[first].left + strips[last].right - box.left - box.right) < 1.5 * em
-            ]
+        if not spans or not (spans[0] in centred or abs(box.left - under[0].left) < em or not centred):
+            spans = centred
         if spans:
             first, last = max(spans, key=lambda span: span[1] - span[0])
             cell.column, cell.width = first, last - first + 1

@@ -7,7 +7,7 @@ from statistics import median
 
 from intarsia_media.words import Box, PageWords
 from intarsia_pipelines.documents.blocks import Block
-from intarsia_pipelines.documents.copying import noting_doubts
+from intarsia_pipelines.documents.copying import has_the_words, noting_doubts
 from intarsia_pipelines.documents.layout.grids import compacted
 from intarsia_pipelines.documents.layout.lines import Token, is_within, lines_of, pieces_of
 from intarsia_pipelines.documents.layout.page import Layout
@@ -71,7 +71,8 @@ def placed_page(answer: str, page: PageWords, layout: Layout) -> list[Block]:
     inside = sum(any(is_within(token, box, 3) for box in boxes) for token in layout.tokens)
     if not boxes or inside < AGREEMENT * len(layout.tokens):
         return []
-    return noting_doubts(layout.blocks(boxes))
+    blocks = layout.blocks(boxes)
+    return [*noting_doubts(blocks), *layout.comments()] if has_the_words(blocks, layout.tokens) else []
 
 
 def _nearest(spans: dict[int, list[tuple[float, float]]], start: float, end: float) -> int:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from intarsia_media.words import Box
 from intarsia_pipelines.documents.blocks import Block, Span, marked
 from intarsia_pipelines.documents.layout.margins import PAGE_NUMBER
+from intarsia_pipelines.documents.layout.spans import Speller, merged
 from intarsia_pipelines.documents.reading import SECOND_TRY, TEXT_LAYER, Reading
 
 NEIGHBOURS = 2  # pages on each side, since a book's left and right pages have heads of their own
@@ -116,17 +117,41 @@ class Binder:
                 text == other and abs(top - block.box.top) < 0.02 * sheet.size[1] for other, top in others
             ):
                 block.kind = "head" if block.box.top < sheet.size[1] / 2 else "foot"
+            elif block.kind in ("head", "foot") and self._is_alone(block, sheet):
+                block.kind = "text"
             elif block.kind == "heading":
                 block.level = self._outline.level_of(block)
         if self._done and self._done[-1].number == sheet.number - 1:
             _continue_table(self._done[-1], sheet)
+        if self._waiting and self._waiting[0].number == sheet.number + 1:
+            _finish_word(sheet, self._waiting[0])
         self._done.append(sheet)
         return sheet
+
+    def _is_alone(self, block: Block, sheet: Sheet) -> bool:
+        """Whether it says more than a number, where no page nearby has anything."""
+        others = [other for other in (*self._done, *self._waiting) if other.reading.blocks]
+        if len(others) < NEIGHBOURS or not sheet.reading.blocks or not _without_number(block).strip():
+            return False
+        tops = (top for other in others for _, top in other.margin_texts)
+        return all(abs(top - block.box.top) > 0.03 * sheet.size[1] for top in tops)
 
 
 def is_aside(block: Block) -> bool:
     """Whether a table may run on past it."""
     return block.kind in ("head", "foot", "footnote", "note") or block.marginal
+
+
+def _finish_word(sheet: Sheet, following: Sheet) -> None:
+    """One that a hyphen breaks at the page's end is given whole, on the page where it begins."""
+    last = next((block for block in reversed(sheet.blocks) if not is_aside(block)), None)
+    first = next((block for block in following.blocks if not is_aside(block)), None)
+    if not (last and first and last.kind in ("text", "item") and first.kind == "text" and first.spans):
+        return
+    rest, _, others = first.spans[0].text.partition(" ")
+    if re.search(r"[^\W\d][-\u2010]$", last.text) and rest[:1].islower() and others:
+        last.spans = merged(Speller((), False).joined(last.spans, [first.spans[0]._replace(text=rest)]))
+        first.spans[0] = first.spans[0]._replace(text=others)
 
 
 def _continue_table(before: Sheet, sheet: Sheet) -> None:
