@@ -49,7 +49,7 @@ def load(model):
 @lru_cache(maxsize=8)
 def _load(model):
     model_type = _read(model, "config.json")["model_type"]
-    if model_type in ("llama", "qwen2", "qwen3"):
+    if model_type in ("llama", "qwen2", "qwen3", "qwen3_5_text"):
         return TextOracle(model)
     if model_type == "qwen":
         from tests.support.oracle_qwen_vl import QwenVLOracle

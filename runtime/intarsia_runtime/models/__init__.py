@@ -23,6 +23,7 @@ FAMILIES = {
     "qwen2_5_vl": "intarsia_runtime.models.qwen2_5_vl.facts:Qwen25VL",
     "qwen3_vl": "intarsia_runtime.models.qwen3_vl.facts:Qwen3VL",
     "qwen3_5": "intarsia_runtime.models.qwen3_5.facts:Qwen35",
+    "qwen3_5_text": "intarsia_runtime.models.qwen3_5.facts:Qwen35Text",
     "llama": "intarsia_runtime.models.text_only.facts:Llama",
     "qwen2": "intarsia_runtime.models.text_only.facts:Qwen2",
     "qwen3": "intarsia_runtime.models.text_only.facts:Qwen3",

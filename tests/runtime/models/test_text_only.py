@@ -12,6 +12,7 @@ from intarsia.spans import encode_span
 from intarsia_runtime.checkpoints.peek import is_text_only
 from testbed.stack import TORCH_FP32, Stack
 from testbed.tiny_models import FAMILIES, TEXT_FAMILIES, tiny_checkpoint
+from testbed.tiny_models.text_only import CHATML_TEMPLATE
 from tests.gateway.calls import http_client
 from tests.runtime.models.helpers import (
     answer_of,
@@ -114,3 +115,19 @@ def test_it_is_ready_with_no_encoder_and_refuses_an_image_at_every_door():
                 client.embed([data])
         vision = stack.add("vision", wait=False)
         assert vision.wait() == 1 and "needs no vision service" in vision.log()
+
+
+@pytest.mark.slow
+def test_qwen3_5_saved_without_its_tower_gives_the_oracles_answer(tmp_path):
+    import transformers
+
+    whole = tiny_checkpoint("qwen3_5")
+    transformers.Qwen3_5ForCausalLM.from_pretrained(whole).save_pretrained(tmp_path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(whole)
+    tokenizer.chat_template = CHATML_TEMPLATE
+    tokenizer.save_pretrained(tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["model_type"] == "qwen3_5_text"
+    assert is_text_only(ModelSettings(model=str(tmp_path)))
+    with Stack(tmp_path, encoders=0) as stack, stack.client() as client:
+        near = distances(tmp_path, answer_of(client.wait(submit(client, CHAT, 24))))
+    assert len(near) == 24 and near.mean() < 0.2 and near.max() < 0.6

@@ -16,15 +16,16 @@ from intarsia.errors import ConfigError
 from intarsia.v1.vision_pb2 import ImageLayout
 from intarsia_runtime.models.base import Rotary
 from intarsia_runtime.models.layers import Attention, DeltaNet, Layer, Mixer, RmsNorm, SwiGlu
+from intarsia_runtime.models.llama_style import LlamaStyleFamily
 from intarsia_runtime.models.qwen3_vl.facts import Qwen3VL
+from intarsia_runtime.models.text_only.facts import Llama
 
 _ROTATED_SHARE = 4  # one value in this many
 # These store each gain less 1. A delta net's own norm does not.
 _CENTRED_NORM = re.compile(r"(norm|.*layernorm|.*self_attn\.[qk]_norm)\.weight")
 
 
-class Qwen35(Qwen3VL):
-    name = "qwen3_5"
+class _Decoder(LlamaStyleFamily):
     decoder_types = ("qwen3_5", "qwen3_5_text")
     text_defaults: ClassVar[Mapping[str, Any]] = {
         "vocab_size": 248320,
@@ -41,7 +42,6 @@ class Qwen35(Qwen3VL):
         "linear_num_key_heads": 16,
         "linear_num_value_heads": 32,
     }
-    vision_defaults: ClassVar[Mapping[str, Any]] = {**Qwen3VL.vision_defaults, "deepstack_visual_indexes": ()}
 
     def decoder_weights(self) -> Iterator[tuple[str, NDArray[Any]]]:
         size = self.decoder.attention.head_size
@@ -95,6 +95,18 @@ class Qwen35(Qwen3VL):
         if len(tensor) % rows:
             raise ConfigError(f"the model's {name} has shape {tensor.shape}, which does not fit its head_dim")
         return tensor.reshape(-1, rows, *tensor.shape[1:])
+
+
+class Qwen35(_Decoder, Qwen3VL):
+    name = "qwen3_5"
+    vision_defaults: ClassVar[Mapping[str, Any]] = {**Qwen3VL.vision_defaults, "deepstack_visual_indexes": ()}
+
+
+class Qwen35Text(_Decoder, Llama):
+    """Saved without its tower. Text has one position on all three rotary axes, so one axis does."""
+
+    name = "qwen3_5_text"
+    decoder_prefixes = ("model.language_model.", "model.")
 
 
 def _pairing_order(head_size: int) -> NDArray[np.intp]:
