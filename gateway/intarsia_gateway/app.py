@@ -14,6 +14,7 @@ from intarsia.transport.connections import reaching
 from intarsia.wire import ignored_fields
 from intarsia.wire.statuses import CLIENT_LEFT, HttpError, as_public
 from intarsia_gateway import call_routes, job_routes, operations, queue_routes
+from intarsia_gateway.anthropic import routes as anthropic_routes
 from intarsia_gateway.context import Gateway
 from intarsia_gateway.http.authentication import Callers
 from intarsia_gateway.http.job_replies import JobReply
@@ -29,6 +30,7 @@ log = logging.getLogger(__name__)
 TABLES = [
     openai_routes.TABLE,
     ollama_routes.TABLE,
+    anthropic_routes.TABLE,
     job_routes.TABLE,
     queue_routes.TABLE,
     call_routes.TABLE,
@@ -88,9 +90,10 @@ class _App:
 
     def _no_route(self, request: Request) -> Response:
         """Only what an open table lists is open, so a caller with no key learns nothing of other paths."""
-        is_ollama = request.scope["path"].startswith(ollama_routes.PREFIX)
-        dialect = ollama_routes if is_ollama else openai_routes
-        path, error_body = request.scope["path"][:200], dialect.TABLE.error_body
+        path = request.scope["path"][:200]
+        prefixed = (each for each in (ollama_routes, anthropic_routes) if path.startswith(each.PREFIX))
+        dialect = next(prefixed, openai_routes)
+        error_body = dialect.TABLE.error_body
         try:
             self._callers.check_page(request)
             self._callers.check_key(request)

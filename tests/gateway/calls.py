@@ -82,6 +82,15 @@ def openai_client(gateway, api_key="unused", asynchronous=False):
     return kind(base_url=f"{gateway.base_url}/v1", api_key=api_key, max_retries=0, http_client=transport)
 
 
+def anthropic_client(gateway, api_key="unused"):
+    import anthropic  # slow, and few tests need it
+
+    transport = anthropic.DefaultHttpxClient(trust_env=False)
+    return anthropic.Anthropic(
+        base_url=gateway.base_url, api_key=api_key, max_retries=0, http_client=transport
+    )
+
+
 def complete(http, body, **options):
     response = http.post(CHAT, json=body, **options)
     assert response.status_code == 200, response.text

@@ -12,6 +12,7 @@ import tokenizers
 
 from intarsia import Client
 from tests.gateway.calls import (
+    anthropic_client,
     batch_file,
     batch_results,
     chat,
@@ -197,3 +198,31 @@ def test_a_thought_and_a_call_go_on_after_a_kill(rig, client):
     assert (resumed.reasoning, resumed.text) == (undisturbed.reasoning, "")
     assert resumed.usage.reasoning_tokens == 120
     assert rig.finisher(calling) == rig.finisher(thought) == spare.pid
+
+
+def test_a_message_and_a_completion_go_on_after_a_kill(rig, client, bias):
+    (victim,), messages = rig.workers, anthropic_client(rig.gateways[0]).messages
+    schema = tool("write", text={"type": "string", "minLength": 150, "maxLength": 150})["function"][
+        "parameters"
+    ]
+    leading = {"logit_bias": bias({"</think>": 8, "<think>": -100}), "temperature": 1, "seed": 1}
+    asked = {"model": "m", "max_tokens": 1500, "messages": chat("Hi")["messages"], "extra_body": leading}
+    asked |= {"tools": [{"name": "write", "input_schema": schema}], "thinking": {"type": "adaptive"}}
+    asked |= {"tool_choice": {"type": "tool", "name": "write"}}
+    text = {"model": "m", "prompt": "Once upon", "max_tokens": 120, "temperature": 0}
+
+    victim.set_fault(action="freeze", tokens=70)
+    with messages.stream(**asked) as events, client.completions.create(**text, stream=True) as chunks:
+        jobs = [each.response.headers["x-request-id"] for each in (events, chunks)]
+        spare = rig.add("worker")
+        for job in jobs:
+            rig.wait_for_tokens(job, 70)
+        victim.kill()
+        thought, call = (message := events.get_final_message()).content
+        completed = "".join(chunk.choices[0].text for chunk in chunks)
+
+    assert [rig.finisher(job) for job in jobs] == [spare.pid] * 2
+    assert completed == client.completions.create(**text).choices[0].text
+    same_thought, same_call = messages.create(**asked).content
+    assert thought.thinking and thought == same_thought and message.stop_reason == "tool_use"
+    assert call.input == same_call.input and len(call.input["text"]) == 150

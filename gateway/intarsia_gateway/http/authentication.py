@@ -45,11 +45,12 @@ class Callers:
     def check_key(self, request: Request) -> None:
         if self._key_digests:
             scheme, _, key = request.headers.get("authorization", "").partition(" ")
+            keys = key if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")
             # Digests have one length, and every key is compared, so timing reveals nothing about a key.
-            digest = hashlib.sha256(key.strip().encode("latin-1")).digest()
-            matches = [hmac.compare_digest(digest, known) for known in self._key_digests]
-            if scheme.lower() != "bearer" or not any(matches):
-                message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
+            digests = [hashlib.sha256(key.strip().encode("latin-1")).digest() for key in keys if key]
+            matches = [hmac.compare_digest(given, known) for given in digests for known in self._key_digests]
+            if not any(matches):
+                message = "the API key is missing or wrong; send `Authorization: Bearer KEY` or `x-api-key`"
                 raise HttpError(401, "invalid_api_key", message)
 
     def _is_own(self, name: str) -> bool:

@@ -1,25 +1,22 @@
 """Answers a request for decisions, each of whose questions is a job."""
 
-from collections.abc import Callable, Sequence
-from contextlib import aclosing, suppress
 from dataclasses import replace
 from typing import Any, Protocol
 
 from starlette.requests import Request
 from starlette.responses import Response
 
-from intarsia.errors import IntarsiaError, InvalidRequest, NotFound, Unavailable
+from intarsia.errors import IntarsiaError, InvalidRequest
 from intarsia.jobs.builder import JobBuilder, Submission
 from intarsia.jobs.decisions import Question, decision_jobs, probabilities
 from intarsia.jobs.results import Result
 from intarsia.settings import Settings
-from intarsia.v1.jobs_pb2 import Event, Message, Usage
+from intarsia.v1.jobs_pb2 import Message, Usage
 from intarsia.wire.statuses import ErrorBody
 from intarsia_gateway.context import Gateway
 from intarsia_gateway.http.bodies import Body, off_loop_if_large
-from intarsia_gateway.http.job_replies import JobReply
-from intarsia_gateway.http.json_output import json_response
-from intarsia_gateway.http.submitting import Accepted, join_trace
+from intarsia_gateway.http.job_replies import GroupReply
+from intarsia_gateway.http.submitting import Accepted, cancel_jobs, join_trace
 
 
 class Asked(Protocol):
@@ -43,15 +40,16 @@ async def decide(gateway: Gateway, request: Request, body: Body, asked: Asked, e
     try:
         job_ids = await gateway.queue.submit_group(jobs)
     except IntarsiaError:  # a full queue may have taken some
-        await _cancel(gateway, [submission.job.id for submission in jobs])
+        await cancel_jobs(gateway, [submission.job.id for submission in jobs])
         raise
 
     def render(results: list[Result]) -> dict[str, Any]:
         names = ("prompt_tokens", "cached_tokens", "completion_tokens")
-        usage = Usage(**{name: sum(getattr(result.usage, name) for result in results) for name in names})  # type: ignore[arg-type]
+        usage = Usage(**{name: sum(getattr(result.usage, name) for result in results) for name in names})
         return asked.reply(model, probabilities(questions, results), usage)
 
-    return _GroupReply(gateway, model, job_ids, errors, render)
+    job = Accepted(job_ids[0], model, created=0, resumable=False, later_ids=tuple(job_ids[1:]))
+    return GroupReply(gateway, job, errors, render)
 
 
 def _jobs(asked: Asked, settings: Settings, model: str) -> tuple[list[Question], list[Submission], int]:
@@ -69,50 +67,3 @@ def _jobs(asked: Asked, settings: Settings, model: str) -> tuple[list[Question],
             )
         jobs.append(replace(submission, uploads=uploads))
     return questions, jobs, size
-
-
-async def _cancel(gateway: Gateway, job_ids: Sequence[str]) -> None:
-    with suppress(Unavailable):
-        for job_id in job_ids:
-            with suppress(NotFound):
-                await gateway.queue.cancel(job_id)
-
-
-class _GroupReply(JobReply):
-    """Waits for every job. The first that fails ends the others."""
-
-    def __init__(
-        self,
-        gateway: Gateway,
-        model: str,
-        job_ids: list[str],
-        error_body: ErrorBody,
-        render: Callable[[list[Result]], Any],
-    ) -> None:
-        super().__init__(gateway, Accepted(job_ids[0], model, created=0, resumable=False), error_body)
-        self._job_ids, self._render = job_ids, render
-        self._results: list[Result] = []
-
-    async def _relay(self) -> None:
-        for job_id in self._job_ids:
-            self._results.append(result := Result(job_id))
-            self._started = False
-            async with aclosing(self._gateway.queue.follow(job_id)) as events:
-                async for number, event in events:
-                    await self._on_event(number, event)
-            if result.error:
-                raise result.error
-        self._ended = True
-        await self._finish()
-
-    async def _on_event(self, number: int, event: Event) -> None:
-        self._started = True
-        self._results[-1].add(event)
-
-    async def _finish(self) -> None:
-        await self._respond(
-            json_response(self._render(self._results), headers={"x-request-id": self._job.id})
-        )
-
-    async def _cancel_job(self) -> None:
-        await _cancel(self._gateway, self._job_ids)

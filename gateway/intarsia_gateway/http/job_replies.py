@@ -37,7 +37,7 @@ class JobReply(Response, ABC):
         self._error_body = error_body
         self._first_event = 1
         self._started = False  # a worker has begun the job
-        self._ended = False  # its final event was seen
+        self._unended = [job.id, *job.later_ids]  # whose final events have not been seen
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._asgi, self._send = (scope, receive, send), send
@@ -92,23 +92,28 @@ class JobReply(Response, ABC):
 
     async def _relay(self) -> None:
         queue, job = self._gateway.queue, self._job
-        async with aclosing(queue.follow(job.id, self._first_event - 1, durable=job.resumable)) as events:
-            async for number, event in events:
-                self._started, self._ended = True, event.HasField("final")
-                if self._ended and job.is_built_on:
-                    await queue.disk.sync()
-                if event.HasField("started"):
-                    ignored_fields.note_from_worker(self._asgi[0], event.started.ignored_fields)
-                await self._on_event(number, event)
+        for job_id in tuple(self._unended):
+            self._started = False
+            async with aclosing(queue.follow(job_id, self._first_event - 1, durable=job.resumable)) as events:
+                async for number, event in events:
+                    self._started = True
+                    if event.HasField("final"):
+                        self._unended.remove(job_id)
+                        if job.is_built_on:
+                            await queue.disk.sync()
+                    elif event.HasField("started"):
+                        ignored_fields.note_from_worker(self._asgi[0], event.started.ignored_fields)
+                    await self._on_event(number, event)
         await self._finish()
 
     async def _let_go_of_job(self) -> None:
         try:
-            if not self._job.is_stored:
-                await self._gateway.queue.delete(self._job.id, durable=False)
-            elif not self._ended:
-                with suppress(NotFound):
-                    await self._gateway.queue.cancel(self._job.id, durable=False)
+            for job_id in (self._job.id, *self._job.later_ids):
+                if not self._job.is_stored:
+                    await self._gateway.queue.delete(job_id, durable=False)
+                elif job_id in self._unended:
+                    with suppress(NotFound):
+                        await self._gateway.queue.cancel(job_id, durable=False)
         except Unavailable as error:
             log.warning("a job that nobody awaits is left: %s", error, extra={"job_id": self._job.id})
 
@@ -130,6 +135,29 @@ class WholeReply(JobReply):
         if self._result.error:
             raise self._result.error
         await self._respond(json_response(self._render(self._result), headers={"x-request-id": self._job.id}))
+
+
+class GroupReply(JobReply):
+    """As `WholeReply`, for all of a request's jobs. The first that fails ends the others."""
+
+    def __init__(
+        self, gateway: Gateway, job: Accepted, error_body: ErrorBody, render: Callable[[list[Result]], Any]
+    ) -> None:
+        super().__init__(gateway, job, error_body)
+        self._render = render
+        self._results = [*map(Result, (job.id, *job.later_ids))]
+        self._place = 0
+
+    async def _on_event(self, number: int, event: Event) -> None:
+        (result := self._results[self._place]).add(event)
+        if result.error:
+            raise result.error
+        self._place += event.HasField("final")
+
+    async def _finish(self) -> None:
+        await self._respond(
+            json_response(self._render(self._results), headers={"x-request-id": self._job.id})
+        )
 
 
 class StreamedReply(JobReply):

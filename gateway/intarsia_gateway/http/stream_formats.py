@@ -1,6 +1,9 @@
 """What a dialect provides in order to stream a job, and the framing of server-sent events (SSE)."""
 
 from abc import ABC, abstractmethod
+from typing import Any
+
+from pydantic_core import to_json
 
 from intarsia.errors import IntarsiaError
 from intarsia.v1.jobs_pb2 import Event
@@ -33,6 +36,11 @@ class SseEncoder(StreamEncoder):
     content_type = b"text/event-stream; charset=utf-8"
     # No blank line follows: after an event with an id, some clients take one for an empty event.
     keep_alive = b": keep-alive\n"
+
+
+def named_sse_event(event: dict[str, Any]) -> bytes:
+    """Named by its `type`."""
+    return b"event: %b\n%b" % (event["type"].encode(), sse_event(to_json(event)))
 
 
 def sse_event(data: bytes, number: int | None = None) -> bytes:

@@ -29,7 +29,7 @@ async def _answer(gateway: Gateway, request: Request, schema: type[AnswerRequest
         asked = await body.parse(schema)
         offer = await gateway.catalog.offer_for(asked.model)
         is_named = gateway.catalog.offers.named(asked.model) == offer.name
-        replies = Replies(asked.model if is_named else offer.name, is_chat=schema is ChatRequest)
+        replies = Replies(asked.model if is_named else offer.name, schema is ChatRequest, asked.turns())
         if asked.asks_to_unload:
             if not offer.facts.unload_seconds:
                 ignored_fields.note(request.scope, ["keep_alive"])

@@ -14,6 +14,7 @@ from intarsia.v1.jobs_pb2 import Event, ToolCall
 from intarsia.wire.logprobs import logprob_entries
 from intarsia_gateway.http.stream_formats import StreamEncoder
 from intarsia_gateway.ollama.errors import error_body
+from intarsia_gateway.ollama.history import Turn, context_of
 
 Json = dict[str, Any]
 
@@ -24,6 +25,7 @@ class Replies:
 
     model: str
     is_chat: bool
+    turns: list[Turn] | None = None  # before the answer, where the reply has a `context`
     began: float = field(default_factory=time.monotonic)
 
     def part(self, answer: Choice | None = None) -> Json:
@@ -60,6 +62,7 @@ class Replies:
         return {
             "done": True,
             "done_reason": "stop" if result.choices[0].finish_reason in ("stop", "tool_calls") else "length",
+            **({"context": context_of([*self.turns, Turn("assistant", result.text)])} if self.turns else {}),
             "prompt_eval_count": usage.prompt_tokens,
             "prompt_eval_cached_count": usage.cached_tokens,
             "eval_count": usage.completion_tokens,

@@ -2,9 +2,9 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic import AliasChoices, BeforeValidator, Field, PlainValidator, model_validator
 
 from intarsia.jobs.builder import JobBuilder, Submission
 from intarsia.jobs.openai_messages import ChatMessage, job_messages
@@ -12,8 +12,9 @@ from intarsia.jobs.openai_tools import EarlierCall, FunctionTool, ReasoningEffor
 from intarsia.jobs.request_validation import MAX_MESSAGES, Schema, unsupported, validate
 from intarsia.schemas.functions import from_ollama
 from intarsia.settings import Settings
-from intarsia.v1.jobs_pb2 import Chat, Sampling
+from intarsia.v1.jobs_pb2 import Chat, RawPrompt, Sampling
 from intarsia.wire.sampling_fields import SamplingFields, TokenLimit
+from intarsia_gateway.ollama.history import Turn, turns_of
 
 MAX_CALLS = 512  # in one message, since each result is matched against them
 
@@ -59,6 +60,16 @@ class Options(SamplingFields):
         default=None, validation_alias=AliasChoices("repeat_penalty", "repetition_penalty")
     )
     seed: Annotated[Annotated[int, Field(ge=-(2**63), lt=2**63)] | None, _unset_by(-1)] = None
+    repeat_last_n: int = Field(default=64, ge=-1, lt=2**32)  # -1 counts every token, and 0 none
+
+    def sampling(self, json_schema: dict[str, Any] | None = None) -> Sampling:
+        sampling = super().sampling(json_schema)
+        if not self.repeat_last_n:
+            sampling.repetition_penalty = 1
+            sampling.from_checkpoint[:] = [n for n in sampling.from_checkpoint if n != "repetition_penalty"]
+        elif self.model_fields_set & {"repetition_penalty", "repeat_last_n"}:
+            sampling.repetition_window = max(self.repeat_last_n, 0)
+        return sampling
 
 
 class Message(Schema):
@@ -118,11 +129,19 @@ class AnswerRequest(Schema):
 
     def submission(self, settings: Settings, model: str) -> Submission:
         """Slow for large images."""
-        builder, sampling = JobBuilder(settings, model), self.options.sampling(self.format)
+        builder = JobBuilder(settings, model)
+        messages = job_messages(builder, [message.as_chat_message() for message in self._chat_messages()], {})
+        return builder.chat(messages, self._sampling(), options=self._chat_options())
+
+    def turns(self) -> list[Turn] | None:
+        """What the reply's `context` holds before the answer, if it has one."""
+        return None
+
+    def _sampling(self) -> Sampling:
+        sampling = self.options.sampling(self.format)
         if self.logprobs or self.top_logprobs:
             sampling.MergeFrom(Sampling(logprobs=self.top_logprobs))
-        messages = job_messages(builder, [message.as_chat_message() for message in self._chat_messages()], {})
-        return builder.chat(messages, sampling, options=self._chat_options())
+        return sampling
 
     def _chat_options(self) -> Chat:
         return Chat(reasoning_effort=self.think or "")
@@ -168,16 +187,42 @@ class GenerateRequest(AnswerRequest):
     prompt: str = ""
     system: str = ""
     images: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
-    raw: Annotated[Any, unsupported(False, advice="every prompt goes through the chat template")] = None
+    raw: bool = False
     template: Annotated[Any, unsupported("", advice="start the server with --chat-template")] = None
     suffix: Annotated[Any, unsupported("")] = None
-    context: Annotated[Any, unsupported([], advice="send the conversation to /api/chat")] = None
+    context: Annotated[list[Turn], PlainValidator(turns_of)] = Field(default_factory=list)
     messages: Annotated[Any, unsupported([], advice="use /api/chat")] = None
+
+    @model_validator(mode="after")
+    def _raw_prompt_stands_alone(self) -> Self:
+        if self.raw and (self.system or self.images or self.context):
+            raise ValueError("a `raw` prompt can have no `system`, `images` or `context`")
+        return self
+
+    def unused_fields(self) -> Iterable[str]:
+        yield from super().unused_fields()
+        if self.raw and self.think:
+            yield "think"
+        if any(turn.had_images for turn in self.context):
+            yield "context.images"
+
+    def submission(self, settings: Settings, model: str) -> Submission:
+        if self.raw:
+            return JobBuilder(settings, model).raw(RawPrompt(text=self.prompt), self._sampling())
+        return super().submission(settings, model)
+
+    def turns(self) -> list[Turn] | None:
+        if self.raw:
+            return None
+        system = [Turn("system", self.system)] if self.system else []
+        earlier = [turn for turn in self.context if not (system and turn.role == "system")]
+        return [*system, *earlier, Turn("user", self.prompt, bool(self.images))]
 
     @property
     def is_empty(self) -> bool:
         return not (self.prompt or self.images)
 
     def _chat_messages(self) -> list[Message]:
-        system = [Message(role="system", content=self.system)] if self.system else []
-        return [*system, Message(role="user", content=self.prompt, images=self.images)]
+        messages = [Message(role=turn.role, content=turn.text) for turn in self.turns() or ()]
+        messages[-1].images = self.images
+        return messages

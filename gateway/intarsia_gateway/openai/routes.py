@@ -9,16 +9,20 @@ from intarsia_gateway.openai import (
     file_routes,
     model_routes,
     rerank_routes,
+    text_completions,
 )
 from intarsia_gateway.openai.responses import routes as response_routes
 
 TABLE = RouteTable(
     [
         ("POST", "/v1/chat/completions", chat_routes.complete_chat),
+        ("POST", "/v1/completions", text_completions.complete_text),
         ("POST", "/v1/decisions", decisions.create_decision),
         ("POST", "/v1/embeddings", embedding_routes.create_embeddings),
         ("POST", "/v1/rerank", rerank_routes.rank_documents),
         ("POST", "/v1/responses", response_routes.create_response),
+        ("POST", "/v1/responses/input_tokens", response_routes.count_input_tokens),
+        ("GET", "/v1/responses/{id}/input_items", response_routes.list_input_items),
         ("GET", "/v1/responses/{id}", response_routes.get_response),
         ("DELETE", "/v1/responses/{id}", response_routes.delete_response),
         ("POST", "/v1/responses/{id}/cancel", response_routes.cancel_response),
@@ -40,6 +44,4 @@ TABLE = RouteTable(
 
 def hint_for(unknown_path: str) -> str:
     """What to add to a 404, for a client that is probably set up wrongly."""
-    if unknown_path == "/v1/completions":  # some frameworks call this by default
-        return "; set the client to use chat completions"
     return "" if unknown_path.startswith("/v1/") else "; a client's base URL ends in /v1"

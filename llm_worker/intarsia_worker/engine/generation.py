@@ -138,7 +138,7 @@ class Generation:
         else:
             out.text += self._detokenizer.push(token_bytes, is_last=bool(self.finish_reason))
         if self._detokenizer.has_stopped:
-            self.finish_reason = "stop"
+            self.finish_reason, out.stop_string = "stop", self._detokenizer.stop_string
 
     def _draw(self, allowed: IntArray | None, penalties: Penalties, position: int) -> Draw:
         sampling, (bias_ids, bias_values) = self._sampling, penalties.biases()

@@ -21,6 +21,8 @@ class Penalties:
     presence: float
     frequency: float
     repeated_ids: IntArray | None  # distinct, from the prompt and the answer
+    window: int  # how many of the last tokens `repeated_ids` comes from, or 0 for all
+    recent: tuple[int, ...]  # those tokens
     bias_ids: IntArray  # distinct
     bias_values: FloatArray
     is_used: np.ndarray  # for each of `bias_ids`, whether the answer has it
@@ -31,11 +33,14 @@ class Penalties:
     def at_start(cls, sampling: Sampling, prompt_ids: list[int]) -> Self:
         repetition = sampling.repetition_penalty if sampling.HasField("repetition_penalty") else 1.0
         bias, ngram_size = dict(sampling.logit_bias), sampling.no_repeat_ngram_size
+        window = sampling.repetition_window
         return cls(
             repetition,
             sampling.presence_penalty,
             sampling.frequency_penalty,
-            repeated_ids=None if repetition == 1 else np.fromiter(set(prompt_ids), np.int32),
+            repeated_ids=None if repetition == 1 else np.fromiter(set(prompt_ids[-window:]), np.int32),
+            window=window,
+            recent=tuple(prompt_ids[-window:]) if window else (),
             bias_ids=np.fromiter(bias, np.int32),
             bias_values=np.fromiter(bias.values(), np.float32),
             is_used=np.zeros(len(bias), bool),
@@ -48,6 +53,9 @@ class Penalties:
         counted = self._counting(token_id) if self.presence or self.frequency else self
         if self.repeats:
             counted = replace(counted, repeats=self.repeats.after(token_id))
+        if self.window and self.repeated_ids is not None:
+            recent = (*self.recent, token_id)[-self.window :]
+            return replace(counted, recent=recent, repeated_ids=np.fromiter(set(recent), np.int32))
         if self.repeated_ids is None or token_id in self.repeated_ids:
             return counted
         return replace(counted, repeated_ids=np.append(self.repeated_ids, np.int32(token_id)))

@@ -12,7 +12,7 @@ from intarsia.spans import find_spans
 from intarsia.transport.fleet import machine_id
 from intarsia.transport.vision_pool import EncoderLost
 from intarsia.v1.common_pb2 import PRIORITY_BATCH, ImageSource
-from intarsia.v1.jobs_pb2 import Job, Started, Timeline
+from intarsia.v1.jobs_pb2 import Job, Started, Timeline, Usage
 from intarsia.v1.vision_pb2 import ImageLayout, Layout, ResolveRequest
 from intarsia_worker.engine.prompt import Prompt
 from intarsia_worker.engine.sequence import Slot
@@ -50,18 +50,7 @@ class PromptLoader:
         token_ids, sources = await self._token_stream(job)
         given = job.tokens.embeddings
         # Given embeddings may overwrite a span of Qwen-VL's own ids, which then names no image.
-        if not given and find_spans(token_ids, services.family.span_start_id):
-            if not services.family.sees_images:
-                raise sees_no_images(job.model)
-            request = ResolveRequest(
-                model=job.model,
-                tower_fingerprint=services.vision.fingerprint,
-                token_ids=token_ids,
-                images=sources,
-                job_id=self._lease.job_id,
-                priority=job.priority,
-                max_prompt_tokens=services.engine.limits.max_model_len - 1,
-            )
+        if not given and (request := self._request_for_images(job, token_ids, sources)):
             pin_content(request, list(started.content_hashes) if started else [])
             await self._load_images(request, partial(self._with_words, job, started), on_prompt)
             return
@@ -75,12 +64,48 @@ class PromptLoader:
         self.ready_at = time.monotonic()
         await on_prompt(prompt, [])
 
+    async def count(self, job: Job) -> Usage:
+        """The prompt may be up to twice as long as the context. No embedding is awaited."""
+        services = self._services
+        token_ids, sources = await self._token_stream(job)
+        if not (request := self._request_for_images(job, token_ids, sources)):
+            return Usage(prompt_tokens=len(token_ids))
+        request.max_prompt_tokens *= 2
+        width = services.family.decoder.embedding_width
+        feed = ImageFeed(services.vision, services.store, services.embeddings, request, width)
+        async with aclosing(feed.replies(self._may_retry)) as replies:
+            layout = await anext(replies)
+        assert isinstance(layout, Layout)
+        rows = sum(piece.rows for image in layout.images for piece in image.pieces)
+        return Usage(prompt_tokens=len(layout.token_ids), image_tokens=rows)
+
+    def _request_for_images(
+        self, job: Job, token_ids: list[int], sources: list[ImageSource]
+    ) -> ResolveRequest | None:
+        services = self._services
+        if job.HasField("raw") or not find_spans(token_ids, services.family.span_start_id):
+            return None
+        if not services.family.sees_images:
+            raise sees_no_images(job.model)
+        return ResolveRequest(
+            model=job.model,
+            tower_fingerprint=services.vision.fingerprint,
+            token_ids=token_ids,
+            images=sources,
+            job_id=self._lease.job_id,
+            priority=job.priority,
+            max_prompt_tokens=services.engine.limits.max_model_len - 1,
+        )
+
     async def _token_stream(self, job: Job) -> tuple[list[int], list[ImageSource]]:
         if embedder := self._services.embedder:
             if job.embedded.HasField("image") and not self._services.family.sees_images:
                 raise sees_no_images(job.model)
             token_ids, sources, self.is_truncated = await asyncio.to_thread(embedder.render, job.embedded)
             return token_ids, sources
+        if job.HasField("raw"):
+            encode = self._services.renderer.encode_raw
+            return list(job.raw.ids) or await asyncio.to_thread(encode, job.raw.text), []
         if not job.HasField("chat"):
             return list(job.tokens.ids), list(job.tokens.images)
         parts = (part for message in job.chat.messages for part in message.parts)

@@ -127,6 +127,11 @@ class JobRun:
         if not self._unfinished_choices():  # only the final event is missing, which needs no image
             self._ended.set_result(None)
             return
+        if self.job.only_counts:
+            self._loader.given_schema = sampling.json_schema
+            self._result.usage = await self._loader.count(self.job)
+            self._ended.set_result(None)
+            return
         check_ids(sampling.logit_bias, services.family.decoder.vocab_size, "logit_bias")
         check_ids(sampling.stop_token_ids, services.family.decoder.vocab_size, "stop_token_ids")
         if sampling.json_schema or self.job.chat.tools:
@@ -244,7 +249,7 @@ class JobRun:
         self._services.keeper.append(self.lease, Event(final=final))
         tracing.record_job(self.lease.job_id, final, self._claimed_at)
         metrics.count("jobs_finished", outcome=error.code if error else "completed")
-        metrics.count("prompt_tokens", usage.prompt_tokens)
+        metrics.count("prompt_tokens", 0 if self.job.only_counts else usage.prompt_tokens)
         metrics.count("prefix_cached_tokens", usage.cached_tokens)
         metrics.observe("queue_wait_seconds", self.lease.age_seconds)
         self._log.debug("finished: %s", error or "completed")

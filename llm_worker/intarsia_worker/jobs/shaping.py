@@ -52,7 +52,7 @@ def answer_shape(
 
 def strips_first_space(job: Job, prompt_ids: Sequence[int], tokenizer: Tokenizer) -> bool:
     """Whether a space that opens the answer is SentencePiece's, or only parts it from "Assistant:"."""
-    if job.chat.continue_final_message:
+    if job.chat.continue_final_message or job.HasField("raw"):
         return False
     follows_space = tokenizer.token_bytes(prompt_ids[-1])[-1:].isspace()
     return tokenizer.strips_first_space or (job.HasField("chat") and not follows_space)

@@ -109,7 +109,7 @@ def grammar_tokenizer(tokenizer: Tokenizer) -> LLTokenizer:
     tags = family.text_tags
     if family.tiktoken_vocabulary:
         specials = family.tiktoken_vocabulary.special_ids
-        return LLTokenizer.from_tiktoken(
+        return LLTokenizer.from_tiktoken(  # type: ignore[attr-defined, no-any-return]
             encoder=backend._mergeable_ranks | {tag.encode(): specials[tag] for tag in tags},
             special_tokens={text: token_id for text, token_id in specials.items() if text not in tags},
             pattern=backend._pat_str,

@@ -83,7 +83,7 @@ class _Counting(ImmutableSandboxedEnvironment):
         _spend()  # filters such as `selectattr` loop through this
         return super().getitem(obj, argument)
 
-    def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
         _spend()
         return _measured(super().call(context, obj, *args, **kwargs))
 

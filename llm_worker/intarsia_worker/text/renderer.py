@@ -42,6 +42,16 @@ class PromptRenderer:
                 "messages",
             )
 
+        return self._encode(segments, sources), sources
+
+    def encode_raw(self, text: str) -> list[int]:
+        """For text whose author has taken the template's place, and so writes the control tokens too."""
+        segments = self._marks.split(text)
+        if (marker := self._family.image_marker) in segments[1::2]:
+            raise InvalidRequest(f"the prompt holds {marker}, but only a chat can have images", "prompt")
+        return self._encode(segments, [])
+
+    def _encode(self, segments: list[str], sources: list[ImageSource]) -> list[int]:
         controls, numbered_sources = self._tokenizer.control_tokens, enumerate(sources, 1)
         marks = ["", *segments[1::2], ""]
         encoder = CountingEncoder(self._tokenizer, self._max_tokens)
@@ -60,7 +70,7 @@ class PromptRenderer:
                 token_ids.append(controls[after].id)
 
         leading = list(self._tokenizer.leading_ids)
-        return token_ids if token_ids[: len(leading)] == leading else leading + token_ids, sources
+        return token_ids if token_ids[: len(leading)] == leading else leading + token_ids
 
     def _span(self, number: int, source: ImageSource) -> list[int]:
         fits = 0 < len(source.url.encode()) <= MAX_SPAN_URL_BYTES

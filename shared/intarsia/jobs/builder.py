@@ -18,7 +18,7 @@ from intarsia.jobs.template_options import validate_template_options
 from intarsia.jobs.tools import validate_tools
 from intarsia.settings import Settings
 from intarsia.v1.common_pb2 import DETAIL_AUTO, DETAIL_HIGH, DETAIL_LOW, PRIORITY_LIVE, ImageSource, Priority
-from intarsia.v1.jobs_pb2 import Chat, EmbeddedInput, Job, Message, Sampling, TokenInput
+from intarsia.v1.jobs_pb2 import Chat, EmbeddedInput, Job, Message, RawPrompt, Sampling, TokenInput
 
 UPLOAD_SCHEME = "upload:"
 DETAILS = {"auto": DETAIL_AUTO, "low": DETAIL_LOW, "high": DETAIL_HIGH, "original": DETAIL_HIGH}
@@ -120,6 +120,9 @@ class JobBuilder:
     def embedding(self, embedded: EmbeddedInput, priority: Priority.ValueType) -> Submission:
         return self._submission(Job(embedded=embedded, priority=priority))
 
+    def raw(self, prompt: RawPrompt, sampling: Sampling) -> Submission:
+        return self._submission(Job(raw=prompt, sampling=sampling, priority=PRIORITY_LIVE))
+
     def _submission(self, job: Job) -> Submission:
         job.format_version, job.id, job.model = FORMAT_VERSION, new_job_id(self._model), self._model
         validate_job(job)
@@ -169,6 +172,9 @@ def validate_job(job: Job) -> None:
             raise InvalidRequest(f"the text has {size} bytes, and the limit is {MAX_TEXT_BYTES}", "input")
         if job.sampling.ByteSize():
             raise InvalidRequest("a job that asks for a vector takes no sampling settings")
+    elif job.HasField("raw"):
+        if (size := job.raw.ByteSize()) > MAX_TEXT_BYTES:
+            raise InvalidRequest(f"the prompt has {size} bytes, and the limit is {MAX_TEXT_BYTES}", "prompt")
     elif not job.tokens.ids:
         raise InvalidRequest("the job has neither messages nor token ids")
     validate_sampling(job.sampling)

@@ -249,8 +249,8 @@ def job_messages(
     `for_videos` holds those that videos get in their place.
     """
     general = ImageOptions.model_construct(
-        detail=detail, max_pixels=max_pixels, min_pixels=min_pixels, fps=fps, num_frames=num_frames
-    )
+        max_pixels=max_pixels, min_pixels=min_pixels, fps=fps, num_frames=num_frames
+    ).model_copy(update={"detail": detail})
     of_videos = general if for_videos is None else ImageOptions.model_construct(**for_videos)
 
     def source(image: str | bytes | Path, own: ImageOptions, is_video: bool | None) -> ImageSource:

@@ -52,7 +52,7 @@ def _in_order(calls: list[ToolCall], replies: list[Message], earlier: dict[str, 
         elif placed or further:  # or the next result would be read as this call's
             ordered.append(Message(role="tool", tool_call_id=call.id, parts=[Part(text=NO_RESULT)]))
     ordered += [*unknown, *further]
-    arranged = []
+    arranged: list[Message] = []
     for reply in replies:
         if reply is results[-1]:
             arranged += ordered

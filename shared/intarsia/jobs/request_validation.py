@@ -3,7 +3,15 @@
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import ErrorDetails
 
 from intarsia.errors import InvalidRequest
@@ -40,6 +48,21 @@ def unsupported(*neutral: object, advice: str = "") -> AfterValidator:
         return value
 
     return AfterValidator(check)
+
+
+def by_type(*known: str) -> tuple[Discriminator, BeforeValidator]:
+    """Chooses a union's member by `type`, and says which types there are."""
+
+    def kind(value: Any) -> Any:
+        return value.get("type") if isinstance(value, dict) else getattr(value, "type", None)
+
+    def check(value: Any) -> Any:
+        if (given := kind(value)) not in known:
+            found = f"the type `{given[:64]}`" if given and isinstance(given, str) else "no `type`"
+            raise ValueError(f"it has {found}; use one of {', '.join(known)}")
+        return value
+
+    return Discriminator(lambda value: f"<{kind(value)}>"), BeforeValidator(check)
 
 
 def ignored_fields(request: BaseModel) -> list[str]:

@@ -21,6 +21,7 @@ class Choice:
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)  # complete calls; in a Delta, pieces of calls
     unfinished_call: ToolCall | None = None  # still being written, or cut off; never set in a Delta
+    stop_string: str = ""  # that ended it
 
     def add_call_piece(self, piece: ToolCall) -> None:
         call = self.unfinished_call or ToolCall(id=piece.id, name=piece.name, index=piece.index)
@@ -107,7 +108,7 @@ class Result:
             choice.add_call_piece(piece)
         choice.token_ids += tokens.token_ids
         choice.logprobs += tokens.logprobs
-        choice.finish_reason = tokens.finish_reason or None
+        choice.finish_reason, choice.stop_string = tokens.finish_reason or None, tokens.stop_string
         count_tokens(self.usage, tokens)
 
 

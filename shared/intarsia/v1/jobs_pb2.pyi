@@ -49,10 +49,12 @@ class Job(_message.Message):
     CHAT_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     EMBEDDED_FIELD_NUMBER: _builtins.int
+    RAW_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     TRACE_CONTEXT_FIELD_NUMBER: _builtins.int
     NOTE_FIELD_NUMBER: _builtins.int
+    ONLY_COUNTS_FIELD_NUMBER: _builtins.int
     format_version: _builtins.int
     """1. A reader refuses a version that it does not know."""
     id: _builtins.str
@@ -60,12 +62,16 @@ class Job(_message.Message):
     priority: _common_pb2.Priority.ValueType
     note: _builtins.bytes
     """What the producer wants to find when it reads the job again. Workers never read it."""
+    only_counts: _builtins.bool
+    """Nothing is generated. The log is one `final`, whose usage has the prompt's length."""
     @_builtins.property
     def chat(self) -> Global___Chat: ...
     @_builtins.property
     def tokens(self) -> Global___TokenInput: ...
     @_builtins.property
     def embedded(self) -> Global___EmbeddedInput: ...
+    @_builtins.property
+    def raw(self) -> Global___RawPrompt: ...
     @_builtins.property
     def sampling(self) -> Global___Sampling: ...
     @_builtins.property
@@ -81,20 +87,50 @@ class Job(_message.Message):
         chat: Global___Chat | None = ...,
         tokens: Global___TokenInput | None = ...,
         embedded: Global___EmbeddedInput | None = ...,
+        raw: Global___RawPrompt | None = ...,
         sampling: Global___Sampling | None = ...,
         priority: _common_pb2.Priority.ValueType = ...,
         trace_context: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         note: _builtins.bytes = ...,
+        only_counts: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "embedded", b"embedded", "input", b"input", "sampling", b"sampling", "tokens", b"tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "embedded", b"embedded", "input", b"input", "raw", b"raw", "sampling", b"sampling", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "embedded", b"embedded", "format_version", b"format_version", "id", b"id", "input", b"input", "model", b"model", "note", b"note", "priority", b"priority", "sampling", b"sampling", "tokens", b"tokens", "trace_context", b"trace_context"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "embedded", b"embedded", "format_version", b"format_version", "id", b"id", "input", b"input", "model", b"model", "note", b"note", "only_counts", b"only_counts", "priority", b"priority", "raw", b"raw", "sampling", b"sampling", "tokens", b"tokens", "trace_context", b"trace_context"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_input: _TypeAlias = _typing.Literal["chat", "tokens", "embedded"]  # noqa: Y015
+    _WhichOneofReturnType_input: _TypeAlias = _typing.Literal["chat", "tokens", "embedded", "raw"]  # noqa: Y015
     _WhichOneofArgType_input: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_input) -> _WhichOneofReturnType_input | None: ...
 
 Global___Job: _TypeAlias = Job  # noqa: Y015
+
+@_typing.final
+class RawPrompt(_message.Message):
+    """Text to go on from, which no chat template touches. It holds no image."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    IDS_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """A control token's spelling stands for that token."""
+    @_builtins.property
+    def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """In place of `text`."""
+
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RawPrompt: _TypeAlias = RawPrompt  # noqa: Y015
 
 @_typing.final
 class Chat(_message.Message):
@@ -424,6 +460,7 @@ class Sampling(_message.Message):
     FORCED_TEXT_FIELD_NUMBER: _builtins.int
     OPTIONS_FIELD_NUMBER: _builtins.int
     SHOWS_SCHEMA_FIELD_NUMBER: _builtins.int
+    REPETITION_WINDOW_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """Unset: until the context is full."""
     temperature: _builtins.float
@@ -461,6 +498,8 @@ class Sampling(_message.Message):
     """
     shows_schema: _builtins.bool
     """A chat's prompt shows the model `json_schema`, unless it holds it already."""
+    repetition_window: _builtins.int
+    """`repetition_penalty` counts only this many of the last tokens. 0: all of them."""
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
     @_builtins.property
@@ -507,10 +546,11 @@ class Sampling(_message.Message):
         forced_text: _builtins.str = ...,
         options: _abc.Iterable[_builtins.str] | None = ...,
         shows_schema: _builtins.bool = ...,
+        repetition_window: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_n", b"_n", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_top_p", b"_top_p", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "n", b"n", "repetition_detection", b"repetition_detection", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "top_p", b"top_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_n", b"_n", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_top_p", b"_top_p", "forced_text", b"forced_text", "frequency_penalty", b"frequency_penalty", "from_checkpoint", b"from_checkpoint", "ignore_eos", b"ignore_eos", "include_stop_str_in_output", b"include_stop_str_in_output", "json_schema", b"json_schema", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "n", b"n", "no_repeat_ngram_size", b"no_repeat_ngram_size", "options", b"options", "prediction", b"prediction", "presence_penalty", b"presence_penalty", "repetition_detection", b"repetition_detection", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "shows_schema", b"shows_schema", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_n", b"_n", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_top_p", b"_top_p", "forced_text", b"forced_text", "frequency_penalty", b"frequency_penalty", "from_checkpoint", b"from_checkpoint", "ignore_eos", b"ignore_eos", "include_stop_str_in_output", b"include_stop_str_in_output", "json_schema", b"json_schema", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "n", b"n", "no_repeat_ngram_size", b"no_repeat_ngram_size", "options", b"options", "prediction", b"prediction", "presence_penalty", b"presence_penalty", "repetition_detection", b"repetition_detection", "repetition_penalty", b"repetition_penalty", "repetition_window", b"repetition_window", "seed", b"seed", "shows_schema", b"shows_schema", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
@@ -655,6 +695,7 @@ class Tokens(_message.Message):
     REASONING_TOKENS_FIELD_NUMBER: _builtins.int
     ACCEPTED_PREDICTION_TOKENS_FIELD_NUMBER: _builtins.int
     REJECTED_PREDICTION_TOKENS_FIELD_NUMBER: _builtins.int
+    STOP_STRING_FIELD_NUMBER: _builtins.int
     choice: _builtins.int
     text: _builtins.str
     """The text released so far that earlier events lack."""
@@ -667,6 +708,8 @@ class Tokens(_message.Message):
     accepted_prediction_tokens: _builtins.int
     """Tokens drafted from the prediction or a PDF's text layer, and whether the model agreed."""
     rejected_prediction_tokens: _builtins.int
+    stop_string: _builtins.str
+    """In a choice's last event, the one of `Sampling.stop` that ended its text."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Every new token, those whose text is held back too."""
@@ -690,10 +733,11 @@ class Tokens(_message.Message):
         reasoning_tokens: _builtins.int = ...,
         accepted_prediction_tokens: _builtins.int = ...,
         rejected_prediction_tokens: _builtins.int = ...,
+        stop_string: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_prediction_tokens", b"accepted_prediction_tokens", "choice", b"choice", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "reasoning", b"reasoning", "reasoning_tokens", b"reasoning_tokens", "rejected_prediction_tokens", b"rejected_prediction_tokens", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_prediction_tokens", b"accepted_prediction_tokens", "choice", b"choice", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "reasoning", b"reasoning", "reasoning_tokens", b"reasoning_tokens", "rejected_prediction_tokens", b"rejected_prediction_tokens", "stop_string", b"stop_string", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,6 +3,7 @@
 import gzip
 import socket
 
+import anthropic
 import ollama
 import openai
 import pytest
@@ -11,7 +12,16 @@ from intarsia.errors import ConfigError
 from intarsia_gateway import service
 from testbed.redis_server import wait_until
 from testbed.stack import Stack
-from tests.gateway.calls import CHAT, chat, error_of, http_client, openai_client, read_until, send_raw
+from tests.gateway.calls import (
+    CHAT,
+    anthropic_client,
+    chat,
+    error_of,
+    http_client,
+    openai_client,
+    read_until,
+    send_raw,
+)
 
 KEY = "first-secret"
 ORIGIN = "https://app.example"
@@ -56,6 +66,15 @@ def test_every_route_needs_a_key_unless_it_is_listed_as_open(guarded):
         openai_client(guarded, "wrong").models.list()
 
 
+def test_anthropics_client_sends_its_key_and_reads_the_errors(guarded):
+    for key, status, kind in ((KEY, 503, "overloaded_error"), ("wrong", 401, "authentication_error")):
+        with pytest.raises(anthropic.APIStatusError) as caught:
+            anthropic_client(guarded, key).messages.create(
+                model="m", max_tokens=1, messages=chat()["messages"]
+            )
+        assert (caught.value.status_code, caught.value.body["error"]["type"]) == (status, kind)
+
+
 def test_no_worker_is_a_503_and_not_ready(keyed):
     for streamed in (False, True):
         response = keyed.post(CHAT, json=chat(stream=streamed))
@@ -72,7 +91,6 @@ def test_health_answers_as_in_other_servers(http):
 
 def test_wrong_paths_and_methods_get_openai_errors(keyed):
     assert "/v1" in error_of(keyed.post("/chat/completions", json=chat()), 404)["message"]
-    assert "chat completions" in error_of(keyed.post("/v1/completions", json={}), 404)["message"]
     error_of(keyed.get("/playground/missing.js"), 404)
     assert "POST" in error_of(keyed.get(CHAT), 405)["message"]
     assert error_of(keyed.post(CHAT, json=chat(functions=[{}])), 400)["param"] == "functions"

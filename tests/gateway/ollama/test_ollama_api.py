@@ -10,6 +10,7 @@ from intarsia.errors import Unavailable
 from intarsia.schemas.functions import from_ollama
 from intarsia.settings import load_settings
 from intarsia.v1.jobs_pb2 import Event, Final, Started, Tokens, ToolCall
+from intarsia_gateway.ollama.history import Turn, context_of, turns_of
 from intarsia_gateway.ollama.replies import LineEncoder, Replies
 from intarsia_gateway.ollama.request import ChatRequest, GenerateRequest
 from tests.gateway import calls
@@ -30,8 +31,8 @@ def test_chat_and_generate_answer_as_a_chat_completion_does(http, ollama_client,
     system, photo = {"role": "system", "content": "Be brief"}, file_of(picture(1))
     expected = complete(http, calls.chat(messages=[system, calls.user(calls.image_part(1), "Describe")]))
     messages = [system, {"role": "user", "content": "Describe", "images": [photo]}]
-    chat = ollama_client.chat("llava", messages, options=SHORT)
-    generated = ollama_client.generate("llava", "Describe", system="Be brief", images=[photo], options=SHORT)
+    chat = ollama_client.chat("any", messages, options=SHORT)
+    generated = ollama_client.generate("any", "Describe", system="Be brief", images=[photo], options=SHORT)
     assert chat.message.content == generated.response == expected.choices[0].message.content
     for reply in (chat, generated):
         assert (reply.model, reply.done, reply.done_reason) == (tiny_stack.model, True, "length")
@@ -52,6 +53,50 @@ def test_a_stream_of_lines_is_the_default(http, tiny_stack, path):
     assert {part.model for part in parts} == {name}
     assert sum(len(part.logprobs or ()) for part in parts) == 8
     assert json.loads(lines[-1]).keys() >= LAST_LINE and parts[-1].total_duration > parts[-1].eval_duration
+
+
+def test_context_carries_the_conversation(ollama_client):
+    first = ollama_client.generate("m", "I am Zoë 🙂", system="Be brief", options=SHORT)
+    *_, second = ollama_client.generate("m", "Who?", context=first.context, options=SHORT, stream=True)
+    third = ollama_client.generate("m", "Sure?", context=second.context, options=SHORT)
+    turns = [("system", "Be brief"), ("user", "I am Zoë 🙂"), ("assistant", first.response), ("user", "Who?")]
+    messages = [{"role": role, "content": text} for role, text in turns]
+    messages += [
+        ollama_client.chat("m", messages, options=SHORT).message,
+        {"role": "user", "content": "Sure?"},
+    ]
+    expected = ollama_client.chat("m", messages, options=SHORT)
+    assert (third.response, third.prompt_eval_count) == (expected.message.content, expected.prompt_eval_count)
+
+
+def test_a_context_that_was_cut_counts_from_its_first_whole_question():
+    turns = [Turn(role, f"é{n}猫" * n) for n in range(4) for role in ("user", "assistant")]
+    context = context_of(turns)
+    assert turns_of(context) == turns
+    for cut in range(len(context)):
+        kept = turns_of(context[cut:])
+        assert kept == turns[len(turns) - len(kept) :] and len(kept) % 2 == 0
+
+
+def test_the_images_that_a_context_lacks_are_named(http, ollama_client):
+    first = ollama_client.generate("m", "What?", images=[file_of(picture(1))], options=SHORT)
+    reply = http.post("/api/generate", json={"prompt": "And?", "context": first.context, "options": SHORT})
+    assert reply.headers["x-ignored-fields"] == "context.images"
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_raw_prompt_meets_no_template(client, ollama_client):
+    expected = client.completions.create(model="m", prompt="Once upon", max_tokens=8, temperature=0)
+    reply = ollama_client.generate("m", "Once upon", raw=True, options=SHORT)
+    assert (reply.response, reply.context) == (expected.choices[0].text, None)
+
+
+@pytest.mark.parametrize(
+    ("last", "expected"), [(None, (1.5, 64)), (8, (1.5, 8)), (-1, (1.5, 0)), (0, (1, 0))]
+)
+def test_the_penalty_counts_the_last_tokens(last, expected):
+    sampling = job_of(messages=HELLO, options={"repeat_penalty": 1.5, "repeat_last_n": last}).sampling
+    assert (sampling.repetition_penalty, sampling.repetition_window) == expected
 
 
 def test_format_is_json_or_a_schema(ollama_client):
@@ -90,12 +135,13 @@ def test_a_last_message_of_the_assistant_is_continued(http, ollama_client):
 
 def test_results_find_their_calls_by_name_or_by_order():
     made = [{"function": {"name": name, "arguments": {"city": "Köln"}}} for name in ("sky", "sea", "sky")]
-    results = [{"role": "tool", "content": "1", "tool_name": name} for name in ("sea", "", "sky")]
+    results = [{"role": "tool", "content": name, "tool_name": name} for name in ("sea", "", "sky")]
     _, asked, *answers = job_of(
         messages=[*HELLO, {"role": "assistant", "tool_calls": made}, *results]
     ).chat.messages
     ids = [call.id for call in asked.tool_calls]
-    assert len(set(ids)) == 3 and [answer.tool_call_id for answer in answers] == [ids[1], ids[0], ids[2]]
+    assert len(set(ids)) == 3 and [answer.tool_call_id for answer in answers] == ids
+    assert [answer.parts[0].text for answer in answers] == ["", "sea", "sky"]
     assert json.loads(asked.tool_calls[0].arguments) == {"city": "Köln"}
 
 
@@ -168,8 +214,8 @@ def test_models_are_listed_shown_and_running(http, ollama_client, tiny_stack):
     [
         ("generate", {"prompt": "x", "images": [base64.b64encode(b"no picture").decode()]}, 400, "image 1"),
         ("generate", {"prompt": "x", "images": ["/a/photo.png"]}, 400, "base64"),
-        ("generate", {"prompt": "x", "raw": True}, 400, "`raw`"),
-        ("generate", {"prompt": "x", "context": [1]}, 400, "/api/chat"),
+        ("generate", {"prompt": "x", "raw": True, "system": "y"}, 400, "`raw`"),
+        ("generate", {"prompt": "x", "context": [1]}, 400, "`context`"),
         ("generate", {"messages": HELLO}, 400, "/api/chat"),
         ("chat", {"prompt": "x"}, 400, "/api/generate"),
         ("chat", {"messages": HELLO, "format": "yaml"}, 400, "`format`"),

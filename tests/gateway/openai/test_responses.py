@@ -196,7 +196,7 @@ def test_what_the_worker_ignored_is_named_as_the_request_has_it(http):
         ),
     )
     named = (
-        "tools[1].parameters, text.format, reasoning.effort, text.format.schema.properties.tags.uniqueItems"
+        "reasoning.effort, tools[1].parameters, text.format, text.format.schema.properties.tags.uniqueItems"
     )
     assert reply.headers["x-ignored-fields"] == f"tools[0], {named}"
     assert http.get(f"{RESPONSES}/{reply.json()['id']}").headers["x-ignored-fields"] == named

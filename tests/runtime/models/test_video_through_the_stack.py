@@ -68,6 +68,14 @@ def test_a_video_sent_as_an_image_is_refused(stack):
         api.chat.completions.create(model=stack.model, messages=[{"role": "user", "content": content}])
 
 
+def test_a_rate_in_the_processors_arguments_chooses_the_frames(stack):
+    def answer(sampling, **fields):
+        reply = ask(stack, numbered_video(60), "What?", sampling, max_tokens=2, extra_body=fields)
+        return reply.usage.prompt_tokens, logprobs_of(reply.choices[0])
+
+    assert answer({}, mm_processor_kwargs={"fps": 3}) == answer({"num_frames": 6}) != answer({})
+
+
 def test_the_answer_survives_a_kill_of_the_vision_service_and_then_of_the_worker(stack):
     data, sampling, encoder = numbered_video(200, (160, 120)), {"num_frames": 100}, stack.encoders[0]
     with ThreadPoolExecutor(1) as thread:

@@ -21,3 +21,11 @@ def test_each_stage_keeps_the_penalties_of_its_own_tokens():
         assert sorted(stage.bias_ids) == sorted(expected)
         assert dict(zip(stage.bias_ids.tolist(), stage.bias_values, strict=True)) == pytest.approx(expected)
         assert sorted(stage.repeated_ids) == sorted({1, 50, *answer[:length]})
+
+
+def test_a_window_keeps_only_the_last_tokens():
+    tokens = random.Random(0).choices(range(9), k=30)
+    stage = Penalties.at_start(Sampling(repetition_penalty=2, repetition_window=4), tokens[:6])
+    for length in range(6, 30):
+        assert sorted(stage.repeated_ids) == sorted(set(tokens[length - 4 : length]))
+        stage = stage.after(tokens[length])

@@ -12,11 +12,13 @@ from intarsia.jobs.openai_messages import ChatMessage, job_messages
 from intarsia.jobs.request_validation import validate
 from intarsia.settings import Settings
 from intarsia.v1.jobs_pb2 import Message, Part, Sampling
+from intarsia.wire.openai.response_format import described
 from intarsia.wire.statuses import HttpError
 from intarsia_gateway.context import Gateway
 from intarsia_gateway.http.bodies import Body
 from intarsia_gateway.openai.responses.ids import place_of
 from intarsia_gateway.openai.responses.items import (
+    AdditionalTools,
     Attachment,
     ItemReference,
     WholeItem,
@@ -85,14 +87,13 @@ class Conversation:
         return submission
 
     def _history(self, builder: JobBuilder, previous: StoredResponse) -> list[Message]:
-        """The previous response's messages, less its instructions, which hold for one response only."""
         images, hashes = previous.images, previous.view.output.content_hashes
         for image in images:
             builder.image(self.previous_uploads.get(image.url, image.url), is_video=image.is_video)
         if len(hashes) == len(images):  # a link may show another picture by now
             for image, content_hash in zip(images, hashes, strict=True):
                 image.content_hash = content_hash
-        return previous.job.chat.messages[1 if previous.view.echo["instructions"] else 0 :]
+        return previous.messages
 
     def _messages(
         self, builder: JobBuilder, items: Iterable[WholeItem], files: Mapping[str, bytes]
@@ -115,7 +116,9 @@ class Conversation:
 
     def _sampling(self) -> Sampling:
         wanted = self.request.text.format
-        sampling = self.request.sampling(None if wanted.type == "text" else wanted.schema_)
+        sampling = self.request.sampling(
+            None if wanted.type == "text" else described(wanted.schema_, wanted.description)
+        )
         sampling.MergeFrom(Sampling(logprobs=self.request.num_logprobs))
         return sampling
 
@@ -152,7 +155,7 @@ async def _whole_items(gateway: Gateway, request: ResponseRequest) -> list[Whole
     for index, item in enumerate(request.input):
         if isinstance(item, ItemReference):
             items.append(await _referred_item(gateway, item.id, f"input[{index}]", outputs))
-        else:
+        elif not isinstance(item, AdditionalTools):
             items.append(item)
     return items
 

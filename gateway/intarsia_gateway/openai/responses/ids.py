@@ -17,6 +17,10 @@ def item_id_of(job_id: str, prefix: str, index: int) -> str:
     return f"{prefix}_{job_id.removeprefix('job_')}_{index}"
 
 
+def input_id_of(job_id: str, index: int) -> str:
+    return f"item_{job_id.removeprefix('job_')}_in{index}"
+
+
 def place_of(item_id: str) -> tuple[str, int] | None:
     """The id of the item's response, and the item's index."""
     match = _ITEM_ID.fullmatch(item_id)

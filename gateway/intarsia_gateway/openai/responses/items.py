@@ -5,33 +5,19 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+from pydantic import BeforeValidator, Field, Tag, model_validator
 
 from intarsia.errors import InvalidRequest
 from intarsia.jobs.builder import MAX_TEXT_BYTES
 from intarsia.jobs.data_url import is_data_url, parse_data_url
 from intarsia.jobs.openai_messages import ImageOptions
 from intarsia.jobs.openai_tools import CalledFunction
-from intarsia.jobs.request_validation import Schema
+from intarsia.jobs.request_validation import Schema, by_type
 from intarsia.jobs.videos import is_video
 from intarsia_gateway.openai.responses.output import Json
+from intarsia_gateway.openai.responses.tools import CUSTOM_KEY, AnyTool, full_name
 
 _TEXT_TYPE = re.compile(r"text/|application/(json|xml|(x-)?yaml)\b", re.IGNORECASE)
-
-
-def _by_type(*known: str, default: str = "") -> tuple[Discriminator, BeforeValidator]:
-    """Chooses a union's member by `type`, and says which types there are."""
-
-    def kind(value: Any) -> Any:
-        return value.get("type") or default if isinstance(value, dict) else getattr(value, "type", None)
-
-    def check(value: Any) -> Any:
-        if (given := kind(value)) not in known:
-            found = f"the type `{given[:64]}`" if given and isinstance(given, str) else "no `type`"
-            raise ValueError(f"it has {found}; use one of {', '.join(known)}")
-        return value
-
-    return Discriminator(lambda value: f"<{kind(value)}>"), BeforeValidator(check)
 
 
 class Text(Schema):
@@ -107,7 +93,7 @@ Part = Annotated[
     | Annotated[Attachment, Tag("<input_image>")]
     | Annotated[Attachment, Tag("<input_file>")]
     | Annotated[Refusal, Tag("<refusal>")],
-    *_by_type("input_text", "input_image", "input_file", "output_text", "text", "refusal"),
+    *by_type("input_text", "input_image", "input_file", "output_text", "text", "refusal"),
 ]
 Content = Annotated[
     list[Part],
@@ -139,18 +125,36 @@ class MessageItem(_Item):
         return {"role": self.role}
 
 
-class CallItem(_Item, CalledFunction):
+class _Call(_Item):
+    name: str
+    namespace: str = ""
     call_id: str = ""
 
+    def _fields_with(self, arguments: str | Json) -> Json:
+        function = {"name": full_name(self.namespace, self.name), "arguments": arguments}
+        is_cut_off = self.status == "incomplete"  # nobody ran it
+        calls = [] if is_cut_off else [{"id": self.call_id, "function": function}]
+        return {"role": "assistant", "tool_calls": calls}
+
+
+class CallItem(_Call, CalledFunction):
     def chat_fields(self) -> Json:
-        call = {"id": self.call_id, "function": {"name": self.name, "arguments": self.arguments}}
-        is_cut_off = self.status == "incomplete"  # its arguments are no JSON, and nobody ran it
-        return {"role": "assistant", "tool_calls": [] if is_cut_off else [call]}
+        return self._fields_with(self.arguments)
+
+
+class CustomCallItem(_Call):
+    input: str = ""
+
+    def chat_fields(self) -> Json:
+        return self._fields_with({CUSTOM_KEY: self.input})
 
 
 class CallOutputItem(_Item):
     call_id: str
     output: Content
+    # Its call says the same.
+    name: Any = None
+    namespace: Any = None
 
     @property
     def parts(self) -> Content:
@@ -176,21 +180,48 @@ class ItemReference(Schema):
     id: str
 
 
-WholeItem = MessageItem | CallItem | CallOutputItem | ReasoningItem
+class AdditionalTools(_Item):
+    """Where Codex may put its tools."""
+
+    role: Any = None
+    tools: list[AnyTool]
+
+
+def _typed(item: Any) -> Any:
+    """A message and a reference may leave their type out."""
+    if isinstance(item, dict) and not item.get("type"):
+        is_reference = "id" in item and item.get("role") is None
+        return {**item, "type": "item_reference" if is_reference else "message"}
+    return item
+
+
+WholeItem = MessageItem | CallItem | CustomCallItem | CallOutputItem | ReasoningItem
 Item = Annotated[
     Annotated[MessageItem, Tag("<message>")]
     | Annotated[CallItem, Tag("<function_call>")]
     | Annotated[CallOutputItem, Tag("<function_call_output>")]
+    | Annotated[CustomCallItem, Tag("<custom_tool_call>")]
+    | Annotated[CallOutputItem, Tag("<custom_tool_call_output>")]
+    | Annotated[AdditionalTools, Tag("<additional_tools>")]
     | Annotated[ReasoningItem, Tag("<reasoning>")]
     | Annotated[ItemReference, Tag("<item_reference>")],
-    *_by_type(
-        "message", "function_call", "function_call_output", "reasoning", "item_reference", default="message"
+    *by_type(
+        "message",
+        "function_call",
+        "function_call_output",
+        "custom_tool_call",
+        "custom_tool_call_output",
+        "additional_tools",
+        "reasoning",
+        "item_reference",
     ),
+    BeforeValidator(_typed),
 ]
 
 _OUTPUT_ITEMS: dict[str, type[WholeItem]] = {
     "message": MessageItem,
     "function_call": CallItem,
+    "custom_tool_call": CustomCallItem,
     "reasoning": ReasoningItem,
 }
 

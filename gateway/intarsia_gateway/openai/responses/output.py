@@ -1,12 +1,13 @@
 """A job's events as the items of a response, and as the stream events that build them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from intarsia.jobs.results import Result
 from intarsia.v1.jobs_pb2 import Event, Tokens, ToolCall
 from intarsia.wire.logprobs import logprob_entries
 from intarsia_gateway.openai.responses.ids import item_id_of
+from intarsia_gateway.openai.responses.tools import call_fields, custom_input
 
 Json = dict[str, Any]
 
@@ -16,11 +17,13 @@ CUT_SHORT = ("length", "repetition")
 class Output:
     """Only the last item is ever open. The same log always gives the same items and the same changes."""
 
-    def __init__(self, job_id: str) -> None:
+    def __init__(self, job_id: str, tools: Iterable[Json] = ()) -> None:
         self.result = Result(job_id)
         self.items: list[Json] = []
         self.content_hashes: list[str] = []  # of the images that it is about
+        self._call_fields = call_fields(tools)
         self._open: Json = {}
+        self._custom_arguments = ""  # of an open call of a custom tool, whose input is sent when it ends
         self._unsent_logprobs: list[Json] = []
 
     def add(self, event: Event) -> None:
@@ -69,11 +72,13 @@ class Output:
         yield self._change("output_text.delta", content_index=0, delta=text, logprobs=logprobs)
 
     def _add_call_piece(self, piece: ToolCall) -> Iterator[Json]:
-        if self._open.get("type") != "function_call":
-            yield from self._begin(
-                "fc", type="function_call", call_id=piece.id, name=piece.name, arguments=""
-            )
-        if piece.arguments:
+        if "call_id" not in self._open:
+            fields = self._call_fields.get(piece.name, {"type": "function_call", "name": piece.name})
+            prefix, key = ("fc", "arguments") if fields["type"] == "function_call" else ("ctc", "input")
+            yield from self._begin(prefix, **fields, call_id=piece.id, **{key: ""})
+        if "input" in self._open:
+            self._custom_arguments += piece.arguments
+        elif piece.arguments:
             self._open["arguments"] += piece.arguments
             yield self._change("function_call_arguments.delta", delta=piece.arguments)
         if piece.is_complete:
@@ -94,7 +99,12 @@ class Output:
         if not (item := self._open):
             return
         item["status"] = status
-        if item["type"] != "function_call":
+        if item["type"] == "custom_tool_call":
+            item["input"], self._custom_arguments = custom_input(self._custom_arguments), ""
+            yield self._change("custom_tool_call_input.delta", delta=item["input"])
+            if status == "completed":
+                yield self._change("custom_tool_call_input.done", input=item["input"])
+        elif item["type"] != "function_call":
             part = item["content"][0]
             whole = {name: part[name] for name in ("text", "logprobs") if name in part}
             yield self._change(f"{part['type']}.done", content_index=0, **whole)

@@ -1,31 +1,40 @@
 """The body of a request for a response."""
 
 from collections.abc import Iterable
+from functools import cached_property
+from itertools import islice
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     AliasChoices,
     BeforeValidator,
-    Discriminator,
     Field,
-    Tag,
     field_validator,
     model_validator,
 )
 
 from intarsia.errors import InvalidRequest
-from intarsia.jobs.openai_tools import Function, FunctionName, FunctionTool, ReasoningEffort, ToolOptions
+from intarsia.jobs.openai_tools import FunctionTool, ReasoningEffort, ToolOptions
 from intarsia.jobs.request_validation import MAX_MESSAGES, Schema, unsupported
 from intarsia.jobs.template_options import template_options
+from intarsia.jobs.tools import MAX_TOOLS
 from intarsia.v1.jobs_pb2 import Chat
 from intarsia.wire.openai.response_format import GivenSchema
 from intarsia.wire.sampling_fields import SamplingFields, TokenLimit
-from intarsia_gateway.openai.responses.items import Item
+from intarsia_gateway.openai.responses.items import AdditionalTools, Item
 from intarsia_gateway.openai.responses.output import Json
+from intarsia_gateway.openai.responses.tools import (
+    AnyTool,
+    Offered,
+    offered_functions,
+    other_tools,
+    tools_json,
+)
 
 _LOGPROBS = "message.output_text.logprobs"
+_CALLABLE = ("function", "custom")
 
-_ChoiceType = Literal["none", "auto", "required", "function", "allowed_tools"]
+_ChoiceType = Literal["none", "auto", "required", "function", "custom", "allowed_tools"]
 Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
 
 
@@ -40,53 +49,39 @@ def field_names(tool_places: Iterable[int]) -> dict[str, str]:
 
 
 def _no_such_tool(kind: str) -> str:
-    return f"this server has no `{kind[:64]}` tool; only `function` tools work"
+    return f"this server has no `{kind[:64]}` tool; only `function`, `custom` and `namespace` tools work"
 
 
-def _tool_tag(tool: Any) -> str:
-    is_other = isinstance(tool, dict) and tool.get("type") not in (None, "function")
-    return "<other>" if is_other else "<function>"
-
-
-class OtherTool(Schema):
-    """One that is no function, such as `web_search`. Apps attach them unasked."""
-
-    type: str
+class NamedTool(Schema):
+    type: str = "function"
+    name: str = ""
+    namespace: str = ""
 
     def unused_fields(self) -> Iterable[str]:
-        return ()  # the request names it as a whole
+        return super().unused_fields() if self.type in get_args(_ChoiceType) else ()
+
+    def names(self, tool: Offered) -> bool:
+        if self.type == "namespace":
+            return self.name == tool.namespace
+        is_named = self.name == tool.own_name and self.namespace in ("", tool.namespace)
+        return is_named and self.type in _CALLABLE
+
+    def as_json(self) -> Json | str:
+        return {"type": self.type} | self.model_dump(include={"name", "namespace"}, exclude_defaults=True)
 
 
-class Tool(Function):
-    type: Literal["function"] = "function"
-
-
-class AllowedTool(FunctionName):
-    type: Literal["function"] = "function"
-
-
-_Other = Annotated[OtherTool, Tag("<other>")]
-AnyTool = Annotated[Annotated[Tool, Tag("<function>")] | _Other, Discriminator(_tool_tag)]
-AnyAllowedTool = Annotated[Annotated[AllowedTool, Tag("<function>")] | _Other, Discriminator(_tool_tag)]
-
-
-class ToolChoice(Schema):
+class ToolChoice(NamedTool):
     """The three plain words are read as types."""
 
     type: _ChoiceType
-    name: str = ""
     mode: Literal["auto", "required"] = "auto"
-    tools: list[AnyAllowedTool] = Field(default_factory=list)
-
-    @property
-    def allowed_names(self) -> list[str]:
-        return [tool.name for tool in self.tools if isinstance(tool, AllowedTool)]
+    tools: list[NamedTool] = Field(default_factory=list, max_length=MAX_TOOLS)
 
     def as_json(self) -> Json | str:
         if self.type == "allowed_tools":
-            tools = [{"type": "function", "name": name} for name in self.allowed_names]
+            tools = [tool.as_json() for tool in self.tools if tool.type in (*_CALLABLE, "namespace")]
             return {"type": self.type, "mode": self.mode, "tools": tools}
-        return {"type": self.type, "name": self.name} if self.type == "function" else self.type
+        return super().as_json() if self.type in _CALLABLE else self.type
 
 
 class TextFormat(Schema):
@@ -158,6 +153,7 @@ class ResponseRequest(SamplingFields):
     safety_identifier: Any = None
     service_tier: Any = None
     stream_options: Any = None
+    client_metadata: Any = None
     prompt_cache_key: Any = None
     prompt_cache_options: Any = None
     prompt_cache_retention: Any = None
@@ -182,7 +178,7 @@ class ResponseRequest(SamplingFields):
             yield "include"
         if self.truncation == "auto":
             yield "truncation"
-        yield from (f"tools[{at}]" for at, tool in enumerate(self.tools) if isinstance(tool, OtherTool))
+        yield from other_tools(self.tools)
 
     @property
     def is_stored(self) -> bool:
@@ -195,27 +191,37 @@ class ResponseRequest(SamplingFields):
     @property
     def tool_places(self) -> list[int]:
         """Where each of the job's tools is in `tools`."""
-        return list(self._offered_functions())
+        return [tool.place for tool in self._offered]
 
-    def _offered_functions(self) -> dict[int, Tool]:
-        is_narrowed, allowed = self.tool_choice.type == "allowed_tools", set(self.tool_choice.allowed_names)
-        return {
-            place: tool
-            for place, tool in enumerate(self.tools)
-            if isinstance(tool, Tool) and (not is_narrowed or tool.name in allowed)
-        }
+    @cached_property
+    def _all_tools(self) -> list[AnyTool]:
+        added = (tool for item in self.input if isinstance(item, AdditionalTools) for tool in item.tools)
+        return [*self.tools, *added]
+
+    @cached_property
+    def _offered(self) -> list[Offered]:
+        choice, tools = self.tool_choice, list(islice(offered_functions(self._all_tools), MAX_TOOLS + 1))
+        if len(tools) > MAX_TOOLS:
+            raise InvalidRequest(f"there are more tools than the limit of {MAX_TOOLS}", "tools")
+        if choice.type == "allowed_tools":
+            return [tool for tool in tools if any(allowed.names(tool) for allowed in choice.tools)]
+        return tools
 
     def chat_options(self) -> Chat:
-        choice, tools = self.tool_choice, self._offered_functions().values()
-        others = [tool for tool in choice.tools or self.tools if isinstance(tool, OtherTool)]
-        if choice.type == "allowed_tools":
-            choice = ToolChoice(type=choice.mode)
-        if choice.type == "required" and others and not tools:
-            message = f"`tool_choice` demands a call, but {_no_such_tool(others[0].type)}"
-            raise InvalidRequest(message, "tool_choice")
+        choice, tools = self.tool_choice, self._offered
+        kind = choice.mode if choice.type == "allowed_tools" else choice.type
+        asked_types = (tool.type for tool in (*choice.tools, *self._all_tools))
+        other = next((each for each in asked_types if each not in (*_CALLABLE, "namespace")), None)
+        if kind == "required" and other and not tools:
+            raise InvalidRequest(f"`tool_choice` demands a call, but {_no_such_tool(other)}", "tool_choice")
+        # A tool outside any namespace goes first.
+        named = sorted(filter(choice.names, tools), key=lambda tool: bool(tool.namespace))
         as_in_chat = {
-            "tools": [FunctionTool(function=tool) for tool in tools],
-            "tool_choice": {"type": choice.type, "function": {"name": choice.name}},
+            "tools": [FunctionTool(function=tool.function) for tool in tools],
+            "tool_choice": {
+                "type": "function" if kind in _CALLABLE else kind,
+                "function": {"name": named[0].function.name if named else choice.name},
+            },
             "parallel_tool_calls": self.parallel_tool_calls,
             "reasoning_effort": self.reasoning.effort,
         }
@@ -237,11 +243,7 @@ class ResponseRequest(SamplingFields):
             "temperature": self.temperature if "temperature" in self.model_fields_set else None,
             "text": {"format": self.text.format.as_json()},
             "tool_choice": self.tool_choice.as_json(),
-            "tools": [
-                tool.model_dump(include=set(Tool.model_fields))
-                for tool in self.tools
-                if isinstance(tool, Tool)
-            ],
+            "tools": tools_json(self._all_tools),
             "top_logprobs": self.top_logprobs,
             "top_p": self.top_p,
             "truncation": "disabled",

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -16,9 +17,10 @@ from intarsia_gateway.context import Gateway
 from intarsia_gateway.http.bodies import Body
 from intarsia_gateway.http.job_replies import DetachedStream, StreamedReply, WholeReply
 from intarsia_gateway.http.json_output import json_response
-from intarsia_gateway.http.submitting import Accepted, submit
+from intarsia_gateway.http.submitting import Accepted, submit, submit_count
 from intarsia_gateway.openai.responses.conversation import Conversation
 from intarsia_gateway.openai.responses.ids import response_id_of
+from intarsia_gateway.openai.responses.input_items import PageQuery, page_of_input
 from intarsia_gateway.openai.responses.request import ResponseRequest, field_names
 from intarsia_gateway.openai.responses.stored import find_response
 from intarsia_gateway.openai.responses.view import ResponseEncoder, ResponseView
@@ -52,6 +54,23 @@ async def get_response(gateway: Gateway, request: Request) -> Response:
         return await _describe(gateway, request, response_id)
     view = (await find_response(gateway.queue, response_id, with_output=False)).view
     return DetachedStream(gateway, view.job, error_body, ResponseEncoder(view, query.starting_after))
+
+
+async def list_input_items(gateway: Gateway, request: Request) -> Response:
+    query = validate(PageQuery, dict(request.query_params))
+    stored = await find_response(gateway.queue, request.path_params["id"], with_output=False)
+    return json_response(page_of_input(stored, query))
+
+
+async def count_input_tokens(gateway: Gateway, request: Request) -> Response:
+    with gateway.bodies.body(request) as body:
+        found = await Conversation.gather(gateway, await body.parse(ResponseRequest), body)
+        build = partial(found.submission, gateway.settings)
+        job = await submit_count(gateway, request, body, found.model_name, found.file_ids, build)
+    kind = {"object": "response.input_tokens"}
+    return WholeReply(
+        gateway, job, error_body, lambda result: {**kind, "input_tokens": result.usage.prompt_tokens}
+    )
 
 
 async def cancel_response(gateway: Gateway, request: Request) -> Response:

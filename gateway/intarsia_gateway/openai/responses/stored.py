@@ -8,7 +8,7 @@ from intarsia.errors import NotFound
 from intarsia.jobs.builder import UPLOAD_SCHEME
 from intarsia.queue import JobQueue
 from intarsia.v1.common_pb2 import ImageSource
-from intarsia.v1.jobs_pb2 import Job
+from intarsia.v1.jobs_pb2 import Job, Message
 from intarsia_gateway.http.submitting import Accepted
 from intarsia_gateway.openai.responses.ids import job_id_of
 from intarsia_gateway.openai.responses.output import Json
@@ -28,6 +28,11 @@ class StoredResponse:
     view: ResponseView
     is_queued: bool
     tool_places: list[int]  # of the job's tools, in the request's
+
+    @property
+    def messages(self) -> list[Message]:
+        """Less its instructions, which hold for one response only."""
+        return self.job.chat.messages[1 if self.view.echo["instructions"] else 0 :]
 
     @property
     def images(self) -> list[ImageSource]:

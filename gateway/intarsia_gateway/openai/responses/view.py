@@ -2,13 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 
-from pydantic_core import to_json
-
 from intarsia.errors import ImageError, IntarsiaError, InvalidRequest
 from intarsia.jobs.results import error_of
 from intarsia.v1.jobs_pb2 import Event, Usage
 from intarsia.wire.openai.errors import error_json
-from intarsia_gateway.http.stream_formats import SseEncoder, sse_event
+from intarsia_gateway.http.stream_formats import SseEncoder, named_sse_event
 from intarsia_gateway.http.submitting import Accepted
 from intarsia_gateway.openai.responses.ids import response_id_of
 from intarsia_gateway.openai.responses.output import CUT_SHORT, Json, Output
@@ -20,7 +18,7 @@ class ResponseView:
     def __init__(self, job: Accepted, echo: Json) -> None:
         self.job = job
         self.echo = echo
-        self.output = Output(job.id)
+        self.output = Output(job.id, echo.get("tools", ()))
 
     def as_json(self, status_if_unfinished: str = "in_progress") -> Json:
         result = self.output.result
@@ -88,8 +86,7 @@ class ResponseEncoder(SseEncoder):
         for change in changes:
             number, self._next_number = self._next_number, self._next_number + 1
             if always or number > self._after:
-                data = to_json({**change, "sequence_number": number})
-                frames.append(b"event: %b\n%b" % (change["type"].encode(), sse_event(data)))
+                frames.append(named_sse_event({**change, "sequence_number": number}))
         return b"".join(frames)
 
 

@@ -18,6 +18,7 @@ KEY = r'[^<>\n"\\]+'
 
 # Templates write Python's words, so the model has learnt them.
 _WORDS = {"True": True, "False": False, "None": None, "true": True, "false": False, "null": None}
+_VALUES_OF_TYPE: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ def _values(branch: Node) -> list[Any]:
     if branch.get("type") == "string" and "enum" in branch:  # with a length or a format, which they have
         return [value for value in branch["enum"] if isinstance(value, str)]
     if branch.keys() == {"type"}:
-        return {"boolean": [True, False], "null": [None]}.get(branch["type"], [])
+        return _VALUES_OF_TYPE.get(branch["type"], [])
     return []
 
 

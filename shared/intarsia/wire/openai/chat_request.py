@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, Field, model_validator
 
+from intarsia.errors import InvalidRequest
 from intarsia.jobs.openai_messages import ChatMessage, Count, FilePart, TextPart, VideoPart
 from intarsia.jobs.openai_tools import ReasoningEffort, ToolOptions
 from intarsia.jobs.request_validation import Schema, unsupported
@@ -75,7 +76,43 @@ class StreamOptions(Schema):
     include_obfuscation: bool = False  # padding, which changes no answer; none is sent
 
 
-class ChatRequest(SamplingFields, ToolOptions, MediaOptions):
+class AnswerConstraints(Schema):
+    """The ways in which servers let a request hold an answer to a form."""
+
+    grammar: _OtherConstraint = None
+    regex: _OtherConstraint = None
+    ebnf: _OtherConstraint = None
+    guided_regex: _OtherConstraint = None
+    guided_choice: _OtherConstraint = None
+    guided_grammar: _OtherConstraint = None
+    structural_tag: _OtherConstraint = None
+    allowed_token_ids: Annotated[Any, unsupported([], advice="use `logit_bias`")] = None
+    bad_words: Annotated[Any, unsupported([], advice="use `logit_bias`")] = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: GivenSchema | None = Field(
+        default=None, validation_alias=AliasChoices("guided_json", "json_schema")
+    )
+
+    def wanted_schema(self) -> dict[str, Any] | None:
+        """From any of the places where servers take one."""
+        outputs, any_object = self.structured_outputs, {"type": "object"}
+        given = [
+            self.response_format.wanted_schema() if self.response_format else None,
+            self.guided_json,
+            outputs.json_ if outputs else None,
+            any_object if outputs and outputs.json_object else None,
+        ]
+        schemas = [schema for schema in given if schema is not None]
+        if not schemas:
+            return None
+        first, *others = [schema for schema in schemas if schema != any_object] or schemas
+        if any(other != first for other in others):
+            raise InvalidRequest("the request gives two different JSON schemas; give one", "response_format")
+        return first
+
+
+class ChatRequest(SamplingFields, ToolOptions, MediaOptions, AnswerConstraints):
     model: str = Field(default="", max_length=1024)
     # These come before `messages`, so that a request for functions is refused for that reason.
     functions: Annotated[Any, unsupported([], advice="use `tools`")] = None
@@ -90,26 +127,12 @@ class ChatRequest(SamplingFields, ToolOptions, MediaOptions):
     videos: _OtherInput = None
     multi_modal_data: _OtherInput = None
     documents: _OtherInput = None
-    grammar: _OtherConstraint = None
-    regex: _OtherConstraint = None
-    ebnf: _OtherConstraint = None
-    guided_regex: _OtherConstraint = None
-    guided_choice: _OtherConstraint = None
-    guided_grammar: _OtherConstraint = None
-    structural_tag: _OtherConstraint = None
-    allowed_token_ids: Annotated[Any, unsupported([], advice="use `logit_bias`")] = None
-    bad_words: Annotated[Any, unsupported([], advice="use `logit_bias`")] = None
     chat_template: Annotated[Any, unsupported("", advice="start it with --chat-template")] = None
 
     messages: list[RequestMessage] = Field(min_length=1)
     stream: bool = False
     stream_options: StreamOptions | None = None
-    response_format: ResponseFormat | None = None
-    structured_outputs: StructuredOutputs | None = None
     prediction: Prediction | None = None
-    guided_json: GivenSchema | None = Field(
-        default=None, validation_alias=AliasChoices("guided_json", "json_schema")
-    )
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None

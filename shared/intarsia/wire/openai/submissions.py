@@ -1,9 +1,7 @@
 """From an OpenAI chat request to a job."""
 
 from collections.abc import Mapping
-from typing import Any
 
-from intarsia.errors import InvalidRequest
 from intarsia.jobs.builder import JobBuilder, Submission
 from intarsia.jobs.openai_messages import job_messages
 from intarsia.jobs.template_options import template_options
@@ -31,25 +29,7 @@ def build_submission(
 
 
 def _sampling(request: ChatRequest) -> Sampling:
-    sampling = request.sampling(_json_schema(request))
+    sampling = request.sampling(request.wanted_schema())
     sampling.MergeFrom(Sampling(n=request.n, logprobs=request.num_logprobs))
     sampling.prediction = request.prediction.text if request.prediction else ""
     return sampling
-
-
-def _json_schema(request: ChatRequest) -> dict[str, Any] | None:
-    """From any of the places where servers take one."""
-    outputs, any_object = request.structured_outputs, {"type": "object"}
-    given = [
-        request.response_format.wanted_schema() if request.response_format else None,
-        request.guided_json,
-        outputs.json_ if outputs else None,
-        any_object if outputs and outputs.json_object else None,
-    ]
-    schemas = [schema for schema in given if schema is not None]
-    if not schemas:
-        return None
-    first, *others = [schema for schema in schemas if schema != any_object] or schemas
-    if any(other != first for other in others):
-        raise InvalidRequest("the request gives two different JSON schemas; give one", "response_format")
-    return first
