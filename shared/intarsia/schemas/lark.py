@@ -20,7 +20,7 @@ from intarsia.schemas.numbers import (
     is_big,
     whole_bounds,
 )
-from intarsia.schemas.splitting import fixed_values, plain_branches
+from intarsia.schemas.splitting import KEYWORDS, fixed_values, plain_branches
 
 # Free whitespace would let a model pad for ever; these are the separators that models see most.
 JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -105,9 +105,11 @@ class Rules:
     def _branch(self, node: Node) -> str:
         kind, names = node.get("type"), node.keys() - {"type"}
         if is_big(values := fixed_values(node)):
-            return " | ".join(" ".join(map(literal, _JSON_TOKEN.findall(_dumps(v)))) for v in values or ())
+            return " | ".join(map(_fixed, values or ()))
         if kind == "integer" and has_big_bound(node) and names <= BOUNDS:
             return self.add(f"/{integers_pattern(*whole_bounds(node))}/", is_terminal=True)
+        if kind == "array" and "uniqueItems" in names:
+            return self._set(node)
         if kind == "array" and names <= {"prefixItems", "items", "minItems", "maxItems"}:
             return self._array(node)
         if kind == "object" and names <= {"properties", "required", "additionalProperties"}:
@@ -182,6 +184,18 @@ class Rules:
             tail = self.add(f"({gap} {item} {tail})" + "?" * (index >= least))
         return f'"[" {tail} "]"'
 
+    def _set(self, node: Node) -> str:
+        members, least = [*map(_fixed, members_of(node, self.root))], node.get("minItems", 0)
+        if not 0 < (most := min(node.get("maxItems", MAX_FREE_KEYS), len(members))) >= least:
+            raise ValueError("its `uniqueItems` cannot be followed")
+        some, rest = self._name(), self._name()
+        choices = (f"{each} {rest}::set_bit({bit}) %if bit_clear({bit})" for bit, each in enumerate(members))
+        self._define(f"{some}::_", " | ".join(choices))
+        self._define(
+            f"{rest}::_", f'"" %if bit_count_ge(_, {least}) | ", " {some}::_ %if bit_count_lt(_, {most})'
+        )
+        return f'"[" {some}::0x0 "]"' + ("" if least else ' | "[" "]"')
+
     def _is_plain(self, node: Any) -> bool:
         """Whether `%json` is right for all of it. Only the root is searched, to keep the work linear."""
         if node is not self.root:
@@ -191,6 +205,8 @@ class Rules:
     def _needs(self, node: Node) -> bool:
         if "$ref" in node and not str(node["$ref"]).startswith(("#/$defs/", "#/definitions/")):
             return True  # its target was not searched
+        if "uniqueItems" in node:
+            return True
         listed, required = node.get("properties", {}).keys(), set(node.get("required", ()))
         is_open = node.get("additionalProperties") is not False
         can_move = listed - required if self._keeps_order else listed
@@ -206,6 +222,18 @@ class Rules:
         if self._length > MAX_GRAMMAR_LENGTH:
             raise ValueError(f"it is too large: its grammar has more than {MAX_GRAMMAR_LENGTH} characters")
         self._lines.append(f"{name}: {expression}")
+
+
+def members_of(array: Node, root: Node) -> list[Any]:
+    """The values that its items may have, if they are few enough to keep count of. Otherwise empty."""
+    if array.keys() & KEYWORDS - {"type", "items", "minItems", "maxItems", "uniqueItems"}:
+        return []
+    members: dict[str, Any] = {}
+    for branch in plain_branches(array.get("items", True), root):
+        if (values := fixed_values(branch)) is None:
+            return []
+        members |= {_dumps(value): value for value in values}
+    return [*members.values()] if len(members) <= MAX_FREE_KEYS else []
 
 
 def json_rules(
@@ -230,6 +258,10 @@ def json_rules(
         if not (fault := fault_in(f"start: {expression}\n{text}")):
             return expression, text
     raise ValueError(fault.strip().partition("\n")[0])
+
+
+def _fixed(value: Any) -> str:
+    return " ".join(map(literal, _JSON_TOKEN.findall(_dumps(value))))
 
 
 def _dumps(value: Any) -> str:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from intarsia.errors import InvalidRequest
-from intarsia.schemas.lark import fault_in, json_rules
+from intarsia.schemas.lark import fault_in, json_rules, members_of
 from intarsia.schemas.nodes import Node, resolve, rules_of, subschemas
 from intarsia.schemas.numbers import for_llguidance
 from intarsia.schemas.patterns import enforceable_patterns
@@ -61,13 +61,14 @@ def repair(schema: Node) -> Repaired:
 def _repair(schema: Node) -> Repaired:
     root = copy.deepcopy(schema)
     unenforced: list[str] = []
+    sets: dict[str, Node] = {}
     nodes = list(subschemas(root))
     for path, node in nodes:
         node.pop("$schema", None)
         _repair_tagged_union(node, root)
         loosened = [*_repair_format(node), *_repair_pattern(node), *_repair_keys(node, root)]
         if node.pop("uniqueItems", False) and node.get("maxItems") not in (0, 1):
-            loosened.append("uniqueItems")
+            sets[path + "uniqueItems"] = node
         unenforced += (path + keyword for keyword in loosened)
     check_size(root)
     if any("oneOf" in node for _, node in nodes) and _may_overlap(root):
@@ -76,10 +77,24 @@ def _repair(schema: Node) -> Repaired:
             if "oneOf" in node:
                 _require(node, {"anyOf": node.pop("oneOf")})
                 unenforced.append(path + "oneOf")
+    counted = [path for path, node in sets.items() if _has_few_members(node, root)]
+    for path in counted:
+        sets[path]["uniqueItems"] = True
     for _, node in nodes:
         _repair_never(node)
         _repair_nullable(node)
-    return Repaired(root, unenforced)
+    if counted and fault_of(json.dumps(root)):  # one lies in a part that only llguidance can compile
+        counted = []
+        for _, node in subschemas(root):
+            node.pop("uniqueItems", None)
+    return Repaired(root, [*unenforced, *sorted(sets.keys() - set(counted))])
+
+
+def _has_few_members(array: Node, root: Node) -> bool:
+    try:
+        return bool(members_of(array, root))
+    except ValueError:  # a fault that is reported, or passed over, when the schema is compiled
+        return False
 
 
 def _repair_format(node: Node) -> Iterator[str]:

@@ -1,7 +1,6 @@
 """Schemas that need repair, through a real stack."""
 
 import json
-from typing import Literal
 
 import pytest
 from pydantic import UUID4, BaseModel, Field
@@ -25,7 +24,7 @@ UNIQUE = "response_format.json_schema.schema.properties.tags.uniqueItems"
 
 class Label(BaseModel):
     id: UUID4
-    tags: set[Literal["red", "blue"]] = Field(max_length=2)
+    tags: set[bool] = Field(max_length=2)
 
 
 def test_a_set_and_a_uuid_parse_and_what_was_not_enforced_is_named(client):

@@ -165,3 +165,21 @@ def test_a_grammar_allows_only_what_its_schema_does_and_all_that_llguidance_woul
                 assert is_taken, (schema, value)
             num_valid += is_taken
     assert num_valid > 1500
+
+
+@pytest.mark.parametrize("bounds", [{}, {"minItems": 2}, {"maxItems": 2}, {"minItems": 3, "nullable": True}])
+def test_a_set_of_fixed_values_holds_each_at_most_once(bounds):
+    values = ["a", 1, 12]
+    tags = {"type": "array", "items": {"$ref": "#/$defs/tag"}, "uniqueItems": True, **bounds}
+    schema = closed(["tags"], tags=tags) | {"$defs": {"tag": {"enum": values}}}
+    takes, validator = taker(schema), jsonschema.Draft202012Validator(schema)
+    for length in range(5):
+        for items in itertools.product([*values, "b"], repeat=length):
+            assert takes({"tags": items}) == validator.is_valid({"tags": list(items)}), items
+
+
+def test_a_set_that_cannot_be_counted_is_named():
+    tags = {"type": "array", "items": {"enum": ["a", "b"]}, "uniqueItems": True}
+    schema = {"type": "object", "patternProperties": {"^x": tags}}
+    assert enforceable_schema(json.dumps(schema))[1] == ["patternProperties.^x.uniqueItems"]
+    assert taker(schema)({"x": ["a"]})

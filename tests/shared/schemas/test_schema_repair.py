@@ -71,7 +71,8 @@ def random_answers(start, count=12):
 @pytest.mark.parametrize(
     ("kind", "unenforced"),
     [
-        (set[Colour], ["properties.v.uniqueItems"]),
+        (set[Colour], []),
+        (set[bool | None], ["properties.v.uniqueItems"]),
         (pydantic.UUID4, []),
         (pydantic.SecretStr, []),
         (bytes, []),

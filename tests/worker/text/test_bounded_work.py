@@ -46,6 +46,7 @@ def hostile_schema(seeded):
         lambda inner: {"oneOf": [inner] * width, "discriminator": {"propertyName": "a"}},
         lambda inner: {"allOf": [inner] * width},
         lambda inner: {"patternProperties": {f"^{key}": inner for key in keys[:width]}},
+        lambda inner: {"type": "array", "items": inner, "uniqueItems": True},
         lambda inner: inner | {"nullable": True, "minProperties": 1},
     ]
     leaves = [
