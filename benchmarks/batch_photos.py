@@ -76,7 +76,7 @@ def main():
     schema, out = arguments.folder / "photo.json", arguments.folder / "photos.jsonl"
     schema.write_text(json.dumps({"properties": FIELDS, "required": [*FIELDS]}, indent=2))
     command = [sys.executable, "-m", "intarsia_cli", "batch", arguments.photos, "--out", out, "--html"]
-    command += ["--schema", schema, *flags, *([] if "--per-field" in flags else ["--prompt", PROMPT])]
+    command += ["--schema", schema, *flags, *(["--prompt", PROMPT] if "--one-answer" in flags else [])]
     if (status := subprocess.run(command).returncode) not in (0, 3):  # a failed row counts as wrong
         return status
     rows = [json.loads(line) for line in out.read_text().splitlines()]

@@ -24,14 +24,13 @@ SCHEMA = {
     },
     "required": ["store", "date", "total"],
 }
-# How a date and an amount are printed, and the flags that say so.
+# How a date and an amount are printed.
 STYLES = {
-    "iso": ("%Y-%m-%d", "{:.2f}".format, []),
-    "us": ("%m/%d/%Y", "${:,.2f}".format, ["--date-order=mdy", "--decimal-mark=."]),
+    "iso": ("%Y-%m-%d", "{:.2f}".format),
+    "us": ("%m/%d/%Y", "${:,.2f}".format),
     "de": (
         "%d.%m.%Y",
         lambda amount: f"{amount:,.2f}".translate(str.maketrans(",.", ".,")),
-        ["--date-order=dmy", "--decimal-mark=,"],
     ),
 }
 NAMES = ["Maple", "Harbour", "Juniper", "Copper", "Willow", "Summit", "Lantern", "Orchard"]
@@ -43,7 +42,7 @@ def draw_receipt(rng, style="iso"):
     """A slightly turned slip on a table, and its true fields."""
     store = f"{rng.choice(NAMES)} {rng.choice(TRADES)}"
     date = datetime.date(rng.randint(2021, 2025), rng.randint(1, 12), rng.randint(1, 28))
-    date_format, amount, _ = STYLES[style]
+    date_format, amount = STYLES[style]
     dearest = 2400 if style == "iso" else 90_000  # so that totals pass a thousand
     items = [(name, rng.randint(80, dearest)) for name in rng.sample(GOODS, rng.randint(2, 5))]
     subtotal = sum(cents for _, cents in items)
@@ -85,8 +84,8 @@ def main():
     (folder / "receipt.json").write_text(json.dumps(SCHEMA, indent=2))
     out = folder / "receipts.jsonl"
     command = [sys.executable, "-m", "intarsia_cli", "batch", folder / "receipts", "--out", out, "--html"]
-    command += ["--schema", folder / "receipt.json", "--max-tokens=100", *STYLES[arguments.style][2], *flags]
-    command += [] if "--per-field" in flags else ["--prompt", PROMPT]
+    command += ["--schema", folder / "receipt.json", *flags]
+    command += ["--prompt", PROMPT] if "--one-answer" in flags else []
     if (status := subprocess.run(command).returncode) not in (0, 3):  # a failed row counts as wrong
         return status
     rows = {row["image"]: row for row in map(json.loads, out.read_text().splitlines())}

@@ -48,17 +48,21 @@ def check_pages(_context: click.Context, _option: click.Parameter, pages: str | 
     "--prompt", "prompts", multiple=True, help="A question; {column} stands for a row's cell. Repeatable."
 )
 @click.option("--schema", type=click.File("rb"), help="A JSON Schema file; each field becomes a column.")
-@click.option("--per-field", is_flag=True, help="Ask each field of --schema on its own, by its description.")
+@click.option("--one-answer", is_flag=True, help="Have the model write all of --schema as one JSON answer.")
+@click.option(
+    "--per-field", is_flag=True, help="Find each field on its own. Default, where the schema allows."
+)
 @click.option(
     "--date-order",
     type=click.Choice(["dmy", "mdy", "ymd"], case_sensitive=False),
-    help="How to read a date such as 03/04/2026. Default: leave it empty, with a note.",
+    help="How to read a date such as 03/04/2026, where its document does not show that.",
 )
 @click.option("--decimal-mark", type=click.Choice([".", ","]), help="The same for a number such as 1,234.")
 @click.option(
     "--detail",
     type=click.Choice(["auto", "low", "high", "original"]),
-    help="low is one tile, high the model's reference processing; auto never enlarges an image.",
+    help="low is one tile, high the model's reference processing; auto never enlarges an image. "
+    "Default: auto, but low for a photo's fields.",
 )
 @click.option(
     "--max-pixels", type=click.IntRange(1, 2**32 - 1), help="Shrink larger images, and so their tokens."

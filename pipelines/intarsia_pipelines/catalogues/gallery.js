@@ -133,16 +133,47 @@ function update() {
 // Cards
 
 // The pictures follow this script in the file, so the browser may not have reached this one yet.
-function fillPicture(image, row) {
-  const source = $(`picture-${row.position}`);
+function fillPicture(image, id) {
+  const source = $(id);
   if (source?.nextSibling) image.src ||= `data:image/webp;base64,${source.textContent}`;
-  else if (document.readyState === "loading") setTimeout(fillPicture, 50, image, row);
+  else if (document.readyState === "loading") setTimeout(fillPicture, 50, image, id);
   return image;
 }
 
-function pictureOf(row) {
-  if (!row.hasPicture) return element("span", { className: "no-picture" }, row.isVideo ? "Video" : "No preview");
-  return fillPicture(element("img", { alt: "", decoding: "async" }), row);
+function drawing(tag, attributes, ...children) {
+  const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
+  made.append(...children);
+  return made;
+}
+
+// A box around each value. The drawing is fitted to its place as the picture is, so the two coincide.
+function marksOf(row, [page, width, height], chosen) {
+  const margin = Math.max(width, height) / 300;
+  const boxes = row.marks.filter(([, own]) => own === page).map(([column, , [left, top, right, bottom]]) => {
+    const place = { x: left * width - margin, y: top * height - margin, width: (right - left) * width + 2 * margin, height: (bottom - top) * height + 2 * margin };
+    const kinds = [column === chosen && "chosen", !row.cells.has(column) && "guess"].filter(Boolean);
+    return drawing("rect", { ...place, class: kinds.join(" ") }, drawing("title", {}, column));
+  });
+  return boxes.length ? [drawing("svg", { viewBox: `0 0 ${width} ${height}`, "aria-hidden": true }, ...boxes)] : [];
+}
+
+// The page of the `chosen` column's value, or else the first.
+function pictureOf(row, chosen) {
+  const wanted = row.marks.find(([column]) => column === chosen)?.[1];
+  const picture = row.pictures.find(([page]) => page === wanted) ?? row.pictures[0];
+  if (!picture) return [element("span", { className: "no-picture" }, row.isVideo ? "Video" : "No preview")];
+  const image = fillPicture(element("img", { alt: "", decoding: "async" }), `picture-${row.position}-${picture[0]}`);
+  return [image, ...marksOf(row, picture, chosen)];
+}
+
+function placeButtons(row) {
+  const pages = new Map(row.marks.map(([column]) => [column, row.marks.find(([own]) => own === column)[1]]));
+  const buttons = [...pages].map(([column, page]) => {
+    const onclick = () => $("stage").replaceChildren(...pictureOf(row, column));
+    return element("button", { type: "button", onclick }, `${column}, page ${page}`);
+  });
+  return buttons.length ? element("div", { className: "places", role: "group", ariaLabel: "Show on the page" }, ...buttons) : "";
 }
 
 // A field's probability stands beside its value.
@@ -153,7 +184,7 @@ function cellList(cells) {
     const isAlone = probabilities.includes(column);
     const chance = isAlone ? value : chances.get(column);
     const mark = chance ? element("small", { className: chance < DOUBTFUL ? "doubtful" : "" }, `${percent(chance)}%`) : "";
-    return [element("dt", {}, column), element("dd", { dir: "auto" }, isAlone ? "" : [value].flat().join(", "), mark)];
+    return [element("dt", {}, column), element("dd", { dir: "auto" }, isAlone ? "" : [value].flat().join(String(value).includes(" · ") ? "\n" : ", "), mark)];
   });
   return element("dl", {}, ...pairs);
 }
@@ -183,7 +214,7 @@ function cardOf(row, index) {
   return element(
     "article",
     { className: row.error ? "failed" : "" },
-    element("button", { className: row.isVideo ? "picture video" : "picture", ariaLabel: `Open ${row.label}`, onclick }, pictureOf(row)),
+    element("button", { className: row.isVideo ? "picture video" : "picture", ariaLabel: `Open ${row.label}`, onclick }, ...pictureOf(row)),
     text,
     element("button", { className: "more", hidden: true, onclick }, "Read all"),
   );
@@ -210,8 +241,8 @@ function openRow(index) {
   opened = index;
   const href = row.original + (row.page ? `#page=${row.page}` : "");
   const link = row.original && element("a", { href, target: "_blank", rel: "noreferrer" }, "Open the original");
-  $("stage").replaceChildren(pictureOf(row));
-  $("details").replaceChildren(...contentOf(row, true), cellList(row.given), link);
+  $("stage").replaceChildren(...pictureOf(row));
+  $("details").replaceChildren(...contentOf(row, true), placeButtons(row), cellList(row.given), link);
   $("details").scrollTop = 0;
   $("place").textContent = `${(index + 1).toLocaleString("en")} of ${shown.length.toLocaleString("en")}`;
   [$("previous").ariaDisabled, $("next").ariaDisabled] = [String(index === 0), String(index === shown.length - 1)];

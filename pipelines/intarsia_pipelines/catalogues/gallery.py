@@ -27,6 +27,7 @@ from intarsia.settings import Settings
 from intarsia.v1.common_pb2 import ImageSource
 from intarsia_media.decoder import ImageDecoder
 from intarsia_media.fetching.fetcher import Fetcher
+from intarsia_pipelines.catalogues.field_questions import FieldQuestions
 from intarsia_pipelines.catalogues.options import Options
 from intarsia_pipelines.catalogues.outputs import open_text
 from intarsia_pipelines.catalogues.questions import Questions, error_of
@@ -42,11 +43,15 @@ LEAST_SIDE, MOST_SIDE = 240, 1280
 ROWS_AT_ONCE = 8
 _ENDINGS = {"length": "cut", "repetition": "looped"}
 
+_Picture = tuple[int, int, int, str]  # its page or 0, its width and height, and its file in base64
+
 
 class Gallery:
     def __init__(self, questions: Questions, options: Options, settings: Settings) -> None:
         self._questions, self._options, self._settings = questions, options, settings
         self._fetcher, self._decoder = Fetcher(settings), ImageDecoder(settings)
+        pairs = questions.place_columns.values() if isinstance(questions, FieldQuestions) else ()
+        self._place_columns = {column for pair in pairs for column in pair}  # the marks show them
 
     async def write(self, path: Path, entries: Iterable[Entry], progress: Progress) -> None:
         """The pictures come last, so that the page works while a browser is still reading them."""
@@ -68,14 +73,14 @@ class Gallery:
             with open_text(path) as file, tempfile.TemporaryFile("w+", dir=path.parent) as pictures:
                 file.write(f'{head}<script id="rows" type="application/jsonl">')
                 while some := list(islice(shown, ROWS_AT_ONCE)):
-                    drawn = await asyncio.gather(*(self._picture(entry, side) for entry in some))
-                    for entry, picture in zip(some, drawn, strict=True):
-                        row = self._row(entry, path.parent) | {"hasPicture": bool(picture)}
+                    drawn = await asyncio.gather(*(self._pictures(entry, side) for entry in some))
+                    for entry, pages in zip(some, drawn, strict=True):
+                        row = self._row(entry, path.parent) | {"pictures": [each[:3] for each in pages]}
                         # With no "<", no text can end the element.
                         file.write(json.dumps(row, ensure_ascii=False).replace("<", r"\u003c") + "\n")
-                        pictures.write(
-                            f'<script id="picture-{entry.position}" type="text/plain">{picture}</script>\n'
-                        )
+                        for page, _, _, data in pages:
+                            name = f"picture-{entry.position}-{page}"
+                            pictures.write(f'<script id="{name}" type="text/plain">{data}</script>\n')
                 file.write(f"</script>\n<script>{script}</script>\n")
                 pictures.seek(0)
                 shutil.copyfileobj(pictures, file)
@@ -93,10 +98,11 @@ class Gallery:
         output = self._questions.cells(entry)
         notes = output.get(self._questions.notes_column or "") or ""
         cells = {
-            column: [*map(cell_text, value)] if isinstance(value, list) else cell_text(value)
+            column: [*map(_item_text, value)] if isinstance(value, list) else cell_text(value)
             for column, value in output.items()
             if value is not None
             and value not in left_out
+            and column not in self._place_columns
             and not _rates_a_dropped_value(column, output, notes)
         }
         good = [answer for _, answer in sorted(entry.answers.items()) if not answer.error]
@@ -117,35 +123,48 @@ class Gallery:
             "error": error,
             "original": _link_to(place, folder),
             "page": row.page,
+            "marks": self._marks(entry),
             "isVideo": place is not None and self._is_video(place),
         }
 
     def _is_video(self, place: str | Path) -> bool:
         return is_video(place, bool(self._options.fps or self._options.num_frames))
 
-    async def _picture(self, entry: Entry, side: int) -> str:
-        """In base64; empty if there is none, or if the file is no longer the one that was asked about."""
+    def _marks(self, entry: Entry) -> list[tuple[str, int, list[float]]]:
+        return [*self._questions.places(entry)] if isinstance(self._questions, FieldQuestions) else []
+
+    async def _pictures(self, entry: Entry, side: int) -> list[_Picture]:
+        """Each page that has a mark, or else the first. None, if the file has changed since."""
         row = entry.row
         if (place := self._questions.image(row)) is None:
-            return ""
+            return []
 
         def size_for(width: int, height: int) -> tuple[int, int]:
             scale = min(1, side / max(width, height))
             return max(1, round(width * scale)), max(1, round(height * scale))
 
-        source = ImageSource(pages=str(row.page) if row.page else self._options.pages)
+        async def draw(page: int) -> _Picture:
+            source = ImageSource(pages=str(page or row.page or self._options.pages))
+            async with aclosing(self._decoder.decode(data, source, size_for)) as pictures:
+                return await asyncio.to_thread(_encoded, page, (await anext(pictures)).image, side)
+
         with suppress(IntarsiaError):
             data = await read_image(place, self._fetcher, self._settings, as_video := self._is_video(place))
             sent = {answer.file_hash for answer in entry.answers.values() if answer.file_hash}
             if sent - {hashlib.sha256(data).hexdigest()}:
-                return ""
+                return []
             if as_video:
                 async with self._decoder.open_video(data) as (clip, frame_at):
                     frame = await frame_at(clip.num_frames // 2)  # the first is often black
-                    return await asyncio.to_thread(_encoded, frame, side)
-            async with aclosing(self._decoder.decode(data, source, size_for)) as pictures:
-                return await asyncio.to_thread(_encoded, (await anext(pictures)).image, side)
-        return ""
+                    return [await asyncio.to_thread(_encoded, 0, frame, side)]
+            return [await draw(page) for page in sorted({page for _, page, _ in self._marks(entry)}) or [0]]
+        return []
+
+
+def _item_text(item: Any) -> str:
+    """An object shows its values."""
+    values = item.values() if isinstance(item, dict) else [item]
+    return " · ".join(cell_text(value) for value in values if value is not None)
 
 
 def _rates_a_dropped_value(column: str, cells: dict[str, Any], notes: str) -> bool:
@@ -158,10 +177,10 @@ def _rates_a_dropped_value(column: str, cells: dict[str, Any], notes: str) -> bo
     return value is None
 
 
-def _encoded(image: Image.Image, side: int) -> str:
+def _encoded(page: int, image: Image.Image, side: int) -> _Picture:
     image.thumbnail((side, side))
     image.save(file := io.BytesIO(), "WEBP", quality=70, method=2)
-    return base64.b64encode(file.getvalue()).decode()
+    return page, *image.size, base64.b64encode(file.getvalue()).decode()
 
 
 def _link_to(place: str | Path | None, folder: Path) -> str:

@@ -8,6 +8,8 @@ from pydantic import Field, PositiveFloat
 
 from intarsia_pipelines.runs.option_types import Count, Dpi, PageRanges
 
+FORMS_MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"  # the default where values are copied
+
 
 @dataclass(frozen=True)
 class Options:
@@ -24,8 +26,9 @@ class Options:
 
     prompts: tuple[str, ...] = ()
     schema: str | None = None  # JSON
-    per_field: bool = False
-    detail: Literal["auto", "low", "high", "original"] = "auto"
+    per_field: bool = False  # with neither of these two, see `defaults`
+    one_answer: bool = False
+    detail: Literal["auto", "low", "high", "original"] | None = None  # None goes by what the file is
     max_pixels: Annotated[int, Field(ge=1, lt=2**32)] = 0
     max_tokens: Count = 1024
     temperature: float = 0

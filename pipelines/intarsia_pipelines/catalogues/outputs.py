@@ -4,9 +4,10 @@ import csv
 import json
 import logging
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from intarsia_pipelines.runs.rows import cell_text
 
@@ -14,6 +15,7 @@ log = logging.getLogger(__name__)
 
 MAX_XLSX_ROWS = 2**20 - 1
 MAX_XLSX_CELL = 32_767
+_MAX_SHEET_NAME = 28  # Excel takes 31 characters, and a name that is taken gets a number
 
 Records = Iterable[dict[str, Any]]
 
@@ -24,6 +26,12 @@ _INNER_FORMULA = re.compile(r'(?<=[;\t])(?=[=+\-@]|"=)|(?<=[\r\n])(?="?=)')
 _NOT_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 # JSON leaves these bare, and some readers end a line at them.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+
+
+class Sheet(NamedTuple):
+    name: str
+    columns: list[str]
+    records: Records
 
 
 def open_text(path: Path, encoding: str = "utf-8") -> IO[str]:
@@ -43,18 +51,13 @@ def write_csv(path: Path, columns: list[str], records: Records) -> None:
         writer.writerows([_csv_cell(record[column]) for column in columns] for record in records)
 
 
-def write_xlsx(path: Path, columns: list[str], records: Records) -> None:
+def write_xlsx(path: Path, columns: list[str], records: Records, others: Sequence[Sheet] = ()) -> None:
     from openpyxl import Workbook
     from openpyxl.cell import WriteOnlyCell
     from openpyxl.styles import Font
     from openpyxl.utils import get_column_letter
 
-    book = Workbook(write_only=True)
-    sheet = book.create_sheet("Results")
-    sheet.freeze_panes = "A2"
-    for number, name in enumerate(columns, 1):
-        sheet.column_dimensions[get_column_letter(number)].width = 70 if "answer" in name else 22
-    num_cut = 0
+    book, num_cut = Workbook(write_only=True), 0
 
     def text_cell(value: Any) -> Any:
         nonlocal num_cut
@@ -66,13 +69,24 @@ def write_xlsx(path: Path, columns: list[str], records: Records) -> None:
             cell.quotePrefix = True  # so that it stays text when someone edits it
         return cell
 
-    header = [text_cell(name) for name in columns]
-    for cell in header:
-        cell.font = Font(bold=True)
-    sheet.append(header)
-    for record in records:
-        values = (record[column] for column in columns)
-        sheet.append([value if _fits_a_number_cell(value) else text_cell(value) for value in values])
+    for title, names, rows in (Sheet("Results", columns, records), *others):
+        rest = iter(rows)
+        some: Records = islice(rest, MAX_XLSX_ROWS)
+        while True:  # items that pass a sheet's end go on in another
+            sheet = book.create_sheet(title[:_MAX_SHEET_NAME])
+            sheet.freeze_panes = "A2"
+            for number, name in enumerate(names, 1):
+                sheet.column_dimensions[get_column_letter(number)].width = 70 if "answer" in name else 22
+            header = [text_cell(name) for name in names]
+            for cell in header:
+                cell.font = Font(bold=True)
+            sheet.append(header)
+            for record in some:
+                values = (record[column] for column in names)
+                sheet.append([value if _fits_a_number_cell(value) else text_cell(value) for value in values])
+            if (first := next(rest, None)) is None:
+                break
+            some = chain([first], islice(rest, MAX_XLSX_ROWS - 1))
     book.save(path)
     if num_cut:
         log.warning("%d cells were cut to Excel's %d characters; JSONL keeps all", num_cut, MAX_XLSX_CELL)

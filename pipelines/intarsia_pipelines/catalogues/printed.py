@@ -6,11 +6,15 @@ import unicodedata
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cache
+from functools import cache, lru_cache
+from importlib import import_module
 from typing import Any
 
 # Of the names of months. Trying every language is slow, and some give one name to different months.
-_LANGUAGES = ["en", "de", "es", "fr", "it", "nl", "pt", "ja", "zh"]
+_LANGUAGES = re.findall(r"\w+", "en de es fr it nl pt pl cs sv da nb fi hu ro tr id ru uk el")
+_MONTHS = ["january", "february", "march", "april", "may", "june", "july", "august", "september", "october"]
+_MONTHS += ["november", "december"]
+_WITHOUT_MONTH_NAMES = ("en", "ja", "zh", "ko")
 _FIRST_YEAR = 1000
 
 _SIGNS = "-−–"
@@ -35,10 +39,13 @@ class Unclear(ValueError):
 
 @dataclass(frozen=True)
 class Conventions:
-    """What the user knows about the input, to settle text that has two readings."""
+    """What the user or a document says about its habits, to settle text that has two readings."""
 
     date_order: str | None = None  # "dmy", "mdy" or "ymd"
     decimal_mark: str | None = None
+
+    def or_else(self, other: "Conventions") -> "Conventions":
+        return Conventions(self.date_order or other.date_order, self.decimal_mark or other.decimal_mark)
 
     def number(self, text: str, is_whole: bool = False) -> int | float:
         plain = re.sub(f"[{_CURRENCY}]", "", unicodedata.normalize("NFKC", text))
@@ -63,8 +70,7 @@ class Conventions:
         return _only_reading(readings, self.decimal_mark, kind, "--decimal-mark")  # type: ignore[no-any-return]
 
     def date(self, text: str) -> str:
-        readings = {order: moment.date().isoformat() for order, moment in _moments(text).items()}
-        return str(_only_reading(readings, self.date_order, "a whole date", "--date-order"))
+        return str(_only_reading(date_readings(text), self.date_order, "a whole date", "--date-order"))
 
     def date_time(self, text: str) -> str:
         moments = _moments(text) if _TIME.search(text) else {}
@@ -76,6 +82,16 @@ class Conventions:
         if not moments:
             raise Unclear("is not a time")
         return next(iter(moments.values())).timetz().isoformat()
+
+
+@lru_cache(maxsize=4096)
+def date_readings(text: str) -> dict[str | None, str]:
+    """In ISO 8601, for each order that the text could have."""
+    return {order: moment.date().isoformat() for order, moment in _moments(text).items()}
+
+
+def is_month(word: str) -> bool:
+    return word.lower() in _months()
 
 
 def _only_reading(readings: dict[str | None, Any], preferred: str | None, kind: str, flag: str) -> Any:
@@ -106,14 +122,42 @@ def _moments(text: str) -> dict[str | None, datetime]:
         return {}
     has_long_year = re.search(r"\d{4}", text)
     orders = ("dmy", "mdy") if has_long_year else ("dmy", "mdy", "ymd")
-    found = {order: _parser(order).get_date_data(text).date_obj for order in orders}
+    if digits := re.fullmatch(r"(\d{1,2}) ?[-./] ?(\d{1,2}) ?[-./] ?(\d\d|\d{4})", text):
+        found = {order: _in_order(digits.groups(), order) for order in orders}
+    else:
+        text = re.sub(r" ,", ",", text)
+        spoken = (_months().get(word.lower(), ()) for word in re.findall(r"[^\W\d_]+", text))
+        languages = next(filter(None, spoken), _WITHOUT_MONTH_NAMES)
+        if languages is not _WITHOUT_MONTH_NAMES and re.match(r"\d\d?\D", text):
+            orders = orders[:2]  # as in 05-Mar-21, where the day comes first
+        found = {order: _parser(order, languages).get_date_data(text).date_obj for order in orders}
     return {order: moment for order, moment in found.items() if moment and moment.year >= _FIRST_YEAR}
 
 
+def _in_order(digits: tuple[str, ...], order: str) -> datetime | None:
+    """Unlike dateparser, it never tries another order."""
+    day, month, year = (digits[order.index(part)] for part in "dmy")
+    with suppress(ValueError):
+        return datetime.strptime(f"{day} {month} {year}", "%d %m %Y" if len(year) == 4 else "%d %m %y")
+    return None
+
+
 @cache
-def _parser(order: str) -> Any:
+def _months() -> dict[str, tuple[str, ...]]:
+    """The languages that have each name."""
+    found: dict[str, tuple[str, ...]] = {}
+    for language in _LANGUAGES:
+        words = import_module(f"dateparser.data.date_translation_data.{language}").info
+        for name in {name.lower() for month in _MONTHS for name in words[month]}:
+            for spelling in {name, unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()}:
+                found[spelling] = (*found.get(spelling, ()), language)
+    return found
+
+
+@cache
+def _parser(order: str, languages: tuple[str, ...]) -> Any:
     from dateparser.date import DateDataParser
 
     # Strict, or a missing day or year would be today's.
     settings = {"DATE_ORDER": order.upper(), "STRICT_PARSING": True, "PARSERS": ["absolute-time"]}
-    return DateDataParser(_LANGUAGES, settings=settings)
+    return DateDataParser(list(languages), settings=settings)

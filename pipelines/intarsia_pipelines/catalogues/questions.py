@@ -80,6 +80,7 @@ class TableQuestions:
     ) -> None:
         self._source, self._options, self._settings = source, options, settings
         self._caption_prompt = caption_prompt
+        self._conventions = Conventions(options.date_order, options.decimal_mark)
         self._schema = Schema.parse(options.schema) if options.schema else None
         self._sampling = Sampling(
             max_tokens=options.max_tokens,
@@ -100,8 +101,7 @@ class TableQuestions:
         self._page_column = self._add_column("page") if options.per_page else None
         self._add_answer_columns()
         self._finish_column = None if self._schema else self._add_column("finish_reason")
-        converts = self._schema and self._schema.asked != self._schema.root
-        self.notes_column = self._add_column("notes") if converts else None
+        self.notes_column = self._add_column("notes") if self._may_leave_notes() else None
         self._error_column = self._add_column("error")
 
     def prepare(self, row: Row) -> Prepared:
@@ -156,7 +156,7 @@ class TableQuestions:
         cells[self._error_column] = error_of(entry) or None
         return cells
 
-    def _open_image(self, row: Row) -> tuple[JobBuilder, ImageSource, Answer]:
+    def _open_image(self, row: Row, detail: str = "auto") -> tuple[JobBuilder, ImageSource, Answer]:
         options, place, stamp = self._options, self._source.locate(row.image), ""
         if isinstance(place, Path):
             stamp = stamp_of(place)
@@ -168,7 +168,15 @@ class TableQuestions:
         pages = str(row.page) if row.page else options.pages
         fps, num_frames = (options.fps, options.num_frames) if as_video else (0, 0)
         source = builder.image(
-            image, options.detail, options.max_pixels, pages, options.dpi, 0, fps, num_frames, as_video
+            image,
+            options.detail or detail,
+            options.max_pixels,
+            pages,
+            options.dpi,
+            0,
+            fps,
+            num_frames,
+            as_video,
         )
         blank = Answer(file_stamp=stamp, file_hash=source.url.removeprefix(UPLOAD_SCHEME) if stamp else "")
         return builder, source, blank
@@ -180,6 +188,9 @@ class TableQuestions:
 
     def _default_prompt(self) -> str:
         return DEFAULT_SCHEMA_PROMPT if self._schema else self._caption_prompt
+
+    def _may_leave_notes(self) -> bool:
+        return bool(self._schema and self._schema.asked != self._schema.root)
 
     def _add_answer_columns(self) -> None:
         # For each question, the column of each field; None stands for the whole answer.
@@ -201,13 +212,10 @@ class TableQuestions:
                 cells[column] = value if field is None else fields.get(field)
         return cells
 
-    def _converted(self, value: Any, notes: list[str]) -> Any:
+    def _converted(self, value: Any, notes: list[str], conventions: Conventions | None = None) -> Any:
         assert self._schema
-        root, conventions = (
-            self._schema.root,
-            Conventions(self._options.date_order, self._options.decimal_mark),
-        )
-        return Converter(root, conventions, notes).convert(value, [root], "")
+        root = self._schema.root
+        return Converter(root, conventions or self._conventions, notes).convert(value, [root], "")
 
     def _named_column(self, given: str | None, default: str) -> str | None:
         column = self._source.column(given or default)

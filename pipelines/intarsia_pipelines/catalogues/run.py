@@ -8,11 +8,12 @@ from pathlib import Path
 from intarsia.errors import ConfigError, InvalidRequest
 from intarsia.settings import Settings
 from intarsia.transport.offers import Offer
-from intarsia_pipelines.catalogues.field_feeder import FieldFeeder
+from intarsia_pipelines.catalogues.defaults import with_defaults
 from intarsia_pipelines.catalogues.field_questions import FieldQuestions
 from intarsia_pipelines.catalogues.inputs import open_source
+from intarsia_pipelines.catalogues.item_sheets import item_sheets, path_beside
 from intarsia_pipelines.catalogues.options import Options
-from intarsia_pipelines.catalogues.outputs import MAX_XLSX_ROWS, WRITERS, open_text
+from intarsia_pipelines.catalogues.outputs import MAX_XLSX_ROWS, WRITERS, open_text, write_csv, write_xlsx
 from intarsia_pipelines.catalogues.questions import Questions, TableQuestions, error_of
 from intarsia_pipelines.catalogues.resume import caption_prompt, note_finished, note_weights, reconcile
 from intarsia_pipelines.catalogues.row_feeder import RowFeeder
@@ -29,7 +30,8 @@ from intarsia_pipelines.runs.replacing import claim, replacing
 from intarsia_pipelines.runs.rows import Source
 
 ROWS_PER_WORKER = 128
-FIELD_JOBS_PER_WORKER = 256
+CHOICES_PER_WORKER = 256
+DOCUMENTS_PER_WORKER = 4
 _IMAGE_OPTIONS = ("detail", "max_pixels", "pages", "dpi", "per_page")
 _QUESTION_OPTIONS = ("prompts", "schema", "per_field", "max_tokens", "temperature", "seed")
 
@@ -38,17 +40,20 @@ def make_catalogue(options: Options, settings: Settings, on_progress: OnProgress
     _check_paths(options)
     # Only hosts that the user typed: a table may have come from anyone.
     settings = settings.model_copy(update={"allow_host": (*settings.allow_host, *hosts_of(options.inputs))})
-    if settings.server or (settings.redis_url and "model" not in settings.model_fields_set):
-        settings = settings.model_copy(update={"model": wait_for(_fleet_model(settings))})
-    source = open_source(options, settings)
     with open_journal(journal_path(options.out)) as journal:
+        given, (options, suited) = options, with_defaults(options, journal)
+        settings = _with_model(settings, suited)
+        source = open_source(options, settings)
+        if source.is_openai:
+            _refuse_questions(given)
         digest = journal.stage(source.rows)
         if not journal.num_rows:
             raise InvalidRequest(f"{options.inputs[0]} has no images or rows")
         if options.out.suffix.lower() == ".xlsx" and journal.num_rows > MAX_XLSX_ROWS:
             raise InvalidRequest(f"a sheet holds {MAX_XLSX_ROWS:,} rows; write .csv or .jsonl")
         questions = _questions(source, options, settings, caption_prompt(journal, options))
-        for path in filter(None, (options.out, options.html)):
+        beside = (path_beside(options.out, sheet) for sheet in item_sheets(questions, journal.entries))
+        for path in filter(None, (options.out, options.html, *(beside if _is_csv(options) else ()))):
             claim(path, journal, options.overwrite)
         reconcile(journal, source, digest, options, settings)
         catalogue = Catalogue(journal, questions, options, settings, source.is_openai)
@@ -84,13 +89,19 @@ class Catalogue:
 
     def write(self) -> None:
         options, entries = self._options, self._journal.entries
-        suffix = options.out.suffix.lower()
+        suffix, sheets = options.out.suffix.lower(), item_sheets(self._questions, entries)
+        columns, records = self._questions.columns, map(self._questions.cells, entries())
+        for sheet in sheets if _is_csv(options) else ():
+            with replacing(path_beside(options.out, sheet), self._journal) as path:
+                write_csv(path, sheet.columns, sheet.records)
         with replacing(options.out, self._journal) as path:
             if self._is_openai and suffix == ".jsonl":
                 with open_text(path) as file:
                     file.writelines(entry.answers[0].openai_line for entry in entries())
+            elif suffix == ".xlsx":
+                write_xlsx(path, columns, records, sheets)
             else:
-                WRITERS[suffix](path, self._questions.columns, map(self._questions.cells, entries()))
+                WRITERS[suffix](path, columns, records)
         if options.html:
             from intarsia_pipelines.catalogues.gallery import Gallery
 
@@ -102,9 +113,17 @@ class Catalogue:
         # Only now is the fingerprint known of a model that had to be downloaded.
         note_weights(self._journal, offer.facts.fingerprint, self._options, self._settings)
         if isinstance(questions := self._questions, FieldQuestions):
-            num_rows = max(2, min(ROWS_PER_WORKER, FIELD_JOBS_PER_WORKER // questions.jobs_per_row))
-            window = self._options.window or num_rows * num_workers
-            return FieldFeeder(queue, self._journal, questions, self.progress), window
+            from intarsia_pipelines.catalogues.copying.copier import (
+                Copier,
+            )  # here, since it is slow to import
+            from intarsia_pipelines.catalogues.field_feeder import FieldFeeder
+
+            options, settings = self._options, self._settings
+            num_rows = max(2, min(ROWS_PER_WORKER, CHOICES_PER_WORKER // questions.choices_per_row))
+            copier = Copier(questions.fields, options, settings, offer.facts.max_model_len)
+            at_once = options.window or DOCUMENTS_PER_WORKER * num_workers
+            feeder = FieldFeeder(queue, self._journal, self.progress, questions, copier, settings, at_once)
+            return feeder, options.window or num_rows * num_workers
         window = self._options.window or ROWS_PER_WORKER * num_workers
         return RowFeeder(queue, self._journal, self._questions, self.progress), window
 
@@ -127,9 +146,23 @@ def _check_paths(options: Options) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
 
 
-async def _fleet_model(settings: Settings) -> str:
+def _is_csv(options: Options) -> bool:
+    return options.out.suffix.lower() == ".csv"
+
+
+def _with_model(settings: Settings, suited: str) -> Settings:
+    """The model that the user named, or else the one that suits the job, if it can be had."""
+    is_named = "model" in settings.model_fields_set
+    if settings.server or (settings.redis_url and not is_named):
+        suited = wait_for(_fleet_model(settings, "" if is_named else suited))
+    elif is_named or not suited or settings.revision or settings.subfolder:
+        return settings
+    return settings.model_copy(update={"model": suited})
+
+
+async def _fleet_model(settings: Settings, suited: str) -> str:
     async with open_fleet(settings) as fleet:
-        model = await served_model(fleet, settings)
+        model = (suited and (await fleet.offers()).named(suited)) or await served_model(fleet, settings)
         await require_fleet(fleet, model, needs_encoder=False)
         return model
 
@@ -139,12 +172,15 @@ def _questions(source: Source, options: Options, settings: Settings, caption: st
         if options.per_field:
             return FieldQuestions(source, options, settings)
         return TableQuestions(source, options, settings, caption)
+    from intarsia_pipelines.catalogues.openai_lines import OpenAIQuestions
+
+    return OpenAIQuestions(settings)
+
+
+def _refuse_questions(options: Options) -> None:
     for name in (*_QUESTION_OPTIONS, *_IMAGE_OPTIONS):
-        if getattr(options, name) != getattr(Options, name):
+        if getattr(options, name) not in (getattr(Options, name), "auto"):
             flag = "prompt" if name == "prompts" else name.replace("_", "-")
             raise InvalidRequest(
                 f"--{flag} does not apply to an OpenAI batch file, whose lines say what to ask"
             )
-    from intarsia_pipelines.catalogues.openai_lines import OpenAIQuestions
-
-    return OpenAIQuestions(settings)

@@ -100,7 +100,7 @@ def test_a_schema_gives_columns_and_a_cut_answer_fails(batch, tmp_path):
     fields = {"kind": {"enum": ["cat", "dog"]}, "ok": {"type": "boolean"}}
     schema = json.dumps({"type": "object", "properties": fields, "required": list(fields)})
     folder, out = draw(tmp_path / "in", "a.png"), tmp_path / "OUT.XLSX"
-    assert batch(folder, out, schema=schema, max_tokens=2) == 3
+    assert batch(folder, out, schema=schema, one_answer=True, max_tokens=2) == 3
     assert list(openpyxl.load_workbook(out).active.values) == [
         ("image", "kind", "ok", "error"),
         ("a.png", None, None, "the answer was cut after 2 tokens (--max-tokens)"),
@@ -149,7 +149,7 @@ def test_an_openai_file_gives_openai_lines_and_names_no_local_file(batch, tmp_pa
     statuses = [(each["custom_id"], each["response"]["status_code"]) for each in out]
     assert statuses == [("good", 200), ("path", 400), ("uri", 400), ("line-4", 400), ("good", 400)]
     assert ChatCompletion.model_validate(out[0]["response"]["body"]).usage.completion_tokens == 4
-    assert (tmp_path / "o.html").read_text().count('"hasPicture": true') == 2  # the two data URLs
+    assert (tmp_path / "o.html").read_text().count('<script id="picture-') == 2  # the two data URLs
 
 
 def test_odd_images_fail_their_own_rows(batch, tmp_path):

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import io
 import json
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -16,7 +17,7 @@ from intarsia_pipelines.catalogues.questions import TableQuestions
 from intarsia_pipelines.runs.journal import Answer, Entry
 from testbed.videos import numbered_video
 from testbed.vision import picture
-from tests.pipelines.catalogues.batch_inputs import SETTINGS, draw_pdf, options_for, read
+from tests.pipelines.catalogues.batch_inputs import SETTINGS, draw_pdf, form_pdf, options_for, read
 from tests.support.browser import PHONE, chromium, small_targets, watched_page
 
 pytestmark = pytest.mark.slow
@@ -184,3 +185,27 @@ def test_a_value_that_was_dropped_is_not_the_least_sure(page, tmp_path):
     open_gallery(page, tmp_path, cells, answers, schema=schema, per_field=True)
     page.get_by_label("Order").select_option("Least sure first")
     expect(page.locator("article bdi")).to_have_text(["unsure.png", "sure.png", "dropped.png"])
+
+
+@pytest.mark.parametrize("viewport", [{"width": 1300, "height": 500}, PHONE])
+def test_a_value_is_marked_on_its_page(page, tmp_path, viewport):
+    (tmp_path / "a.pdf").write_bytes(form_pdf("", "\n\n\n||MMMMMMMM"))
+    box = [250 / 600, 111 / 600, 317 / 600, 122 / 600]
+    found = Answer(json.dumps({"value": "MMMMMMMM", "probability": 0.9, "page": 2, "box": box}))
+    schema = json.dumps({"properties": {"code": {"type": "string"}}})
+    page.set_viewport_size(viewport)
+    open_gallery(page, tmp_path, [{"image": "a.pdf"}], [found], schema=schema, per_field=True)
+    expect(page.locator("article dt")).to_have_text(["code"])
+    expect(page.locator("article rect")).to_have_count(1)
+    page.get_by_label("Open a.pdf").click()
+    page.get_by_role("button", name="code, page 2").click()
+    page.locator("#stage img").evaluate("image => image.decode()")
+    mark = page.locator("#stage rect.chosen").bounding_box()
+    page.locator("#stage svg").evaluate("marks => marks.remove()")
+    stage = page.locator("#stage").bounding_box()
+    shot = Image.open(io.BytesIO(page.locator("#stage").screenshot())).convert("L")
+    left, top, right, bottom = (
+        shot.point(lambda light: 255 * (light < 150)).crop((9, 9, *shot.size)).getbbox()
+    )
+    x, y = mark["x"] - stage["x"] - 9, mark["y"] - stage["y"] - 9
+    assert (left, top, right, bottom) == pytest.approx((x, y, x + mark["width"], y + mark["height"]), abs=7)

@@ -1,0 +1,1 @@
+"""How well `intarsia batch --schema` reads invoices and other forms."""

@@ -1,0 +1,1 @@
+"""Finds a field's value among a document's own words."""
