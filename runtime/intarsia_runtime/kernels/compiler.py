@@ -8,15 +8,17 @@ from llvmlite import binding, ir
 from intarsia_runtime.kernels.attention import PAGED, rotate
 from intarsia_runtime.kernels.delta_net import convolve, delta_rule, gate_records
 from intarsia_runtime.kernels.dense_attention import attend_densely, bundle_keys
+from intarsia_runtime.kernels.float_products import add_float_products
 from intarsia_runtime.kernels.language import F32, I32, Code, Float, Pointer, Words
 from intarsia_runtime.kernels.library import OBJECT_FILE, Kernel, parameters
 from intarsia_runtime.kernels.narrow_formats import round_weights
-from intarsia_runtime.kernels.products import PRODUCTS
+from intarsia_runtime.kernels.products import PRODUCTS, multiply_short
 from intarsia_runtime.kernels.rows import (
     add_rows,
     blend_rows,
     layer_norm,
     layer_norm_in_place,
+    layer_norm_short,
     rms_norm,
     sum_table_rows,
 )
@@ -26,6 +28,7 @@ from intarsia_runtime.kernels.text_attention import attend_in_texts
 
 KERNELS: tuple[Kernel, ...] = (
     *PRODUCTS.values(),
+    add_float_products,
     round_weights,
     rms_norm,
     layer_norm,
@@ -42,6 +45,7 @@ KERNELS: tuple[Kernel, ...] = (
     attend_in_texts,
     sum_table_rows,
 )
+_SHORT_KERNELS = (multiply_short, layer_norm_short)
 
 
 def build(folder: Path, target: Target) -> None:
@@ -55,7 +59,7 @@ def optimised_module(target: Target) -> tuple[Any, Any]:
     binding.initialize_all_asmprinters()
     source = ir.Module()
     source.triple = "-".join([target.machine, *binding.get_process_triple().split("-")[1:]])
-    for kernel in KERNELS:
+    for kernel in KERNELS + _SHORT_KERNELS * target.has_short_products:
         _emit_kernel(source, target, kernel)
     emit_scheduler(source, target)
 

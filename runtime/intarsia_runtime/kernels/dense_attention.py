@@ -184,9 +184,11 @@ def attend_densely(
                 _prefetch_rows(queries + row * stride, code.value(2), stride, size)
                 with code.when(angles.is_given()):
                     _prefetch_rows(angles + row * size, code.value(2), size, size)
-            strip.score(bundle, keys - key)
-            strip.soften()
-            strip.weigh(bundle)
+            # A last bundle may be nearly empty. VNNI's loops are unrolled, and Arm's offsets count all of it.
+            used = (keys - key).at_most(GROUP) if code.target.dot == "madd" else code.value(GROUP)
+            strip.score(bundle, keys - key, used)
+            strip.soften(used)
+            strip.weigh(bundle, used)
         for at in each_vector(top):
             strip.finish(at, heads)
             heads.store(queries, stride)
@@ -332,10 +334,10 @@ class _Strip:
         for column in code.range(0, self.size):
             self.sums[column * self.width + at] = zeros(code)
 
-    def score(self, bundle: _Bundle, keys: Value) -> None:
+    def score(self, bundle: _Bundle, keys: Value, used: Value) -> None:
         code, quads = self.code, bundle.depth // 4
         tops = [Variable(zeros(code) + _MASKED) for _ in self.vectors]
-        for top in code.range(0, GROUP, self.height):
+        for top in code.range(0, used, self.height):
             self._prefetch(bundle.values + top * LANES)
             tile = self._product(
                 [self.queries + at * (_WIDEST // 4) for at in self.vectors],
@@ -354,7 +356,7 @@ class _Strip:
         for place in code.range(keys * self.width, GROUP * self.width, LANES):
             self.scores[place] = zeros(code) - math.inf
 
-    def soften(self) -> None:
+    def soften(self, used: Value) -> None:
         code = self.code
         ones = code.constants(I8, [1] * 4 * LANES)
         for at in code.range(0, self.width, LANES):
@@ -363,7 +365,7 @@ class _Strip:
             # However large the peak, rounding must not lift a power above the top.
             shift = peak.math("fabs").math("fma", -(2.0**-22), code.value(_TOP_POWER) - peak)
             mass = Variable(self._start_for_odds(code.value(-128 * GROUP)))
-            for key in code.range(0, GROUP, 4):
+            for key in code.range(0, used, 4):
                 scores = [self.scores.vector((key + i) * self.width + at) for i in range(4)]
                 odds = _pack_quad([_odds(score.math("fma", scale, shift)) for score in scores]) ^ 0x4B000000
                 self.odds[(at * GROUP + key * LANES) // 4] = odds
@@ -373,14 +375,14 @@ class _Strip:
             gain = self.gains[at] = exp2(peak - self.references.vector(at))
             self.masses[at] = mass.value.to(F32).math("fma", gain, self.masses.vector(at))
 
-    def weigh(self, bundle: _Bundle) -> None:
+    def weigh(self, bundle: _Bundle, used: Value) -> None:
         for top in self.code.range(0, self.size, self.height):
             self._prefetch(bundle.value_offsets + 2 * self.size + top * LANES)  # the next bundle's keys
             tile = self._product(
                 [self.odds + at * (GROUP // 4) for at in self.vectors],
                 bundle.values + (top // _SLAB * _SLAB * (GROUP // 4) + top % _SLAB),
                 _SLAB,
-                GROUP // 4,
+                (used + 3) // 4,
                 [self._start_for_odds(bundle.value_offsets[top + row]) for row in range(self.height)],
             )
             gains = [self.gains.vector(at) for at in self.vectors]

@@ -5,6 +5,7 @@ matrix with scrambled signs. That leaves the product as it was, and spreads an o
 whole group, so that it costs the other values little precision.
 
 Activations are [groups, rows] records: 64 int8 values, their float scale, and -128 times their sum.
+For `short_products`, that is the sum of each half instead, in 16 bits.
 A matrix is a run of blocks, each of 64 outputs, stored in the order in which they are read.
 """
 
@@ -16,6 +17,9 @@ from numpy.typing import NDArray
 GROUP = 64
 RECORD_BYTES = GROUP + 8
 BLOCK_TRAILER_BYTES = 2 * GROUP * 4
+
+# For `short_products`: how long the levels of half a group may be, before rounding adds up to 32**0.5 / 2.
+SHORT_INPUTS, SHORT_WEIGHTS = 170 - 2.9, 192 - 2.9
 
 SIGNS = [-1.0 if 0x9E3779B97F4A7C15 >> bit & 1 else 1.0 for bit in range(GROUP)]
 MIXER = np.array(
@@ -40,7 +44,7 @@ def block_type(inputs: int) -> np.dtype[np.void]:
     return np.dtype([weights, ("scales", np.float32, GROUP), ("bias", np.float32, GROUP)])
 
 
-def pack_weights(blocks: Matrix, weights: NDArray[Any]) -> None:
+def pack_weights(blocks: Matrix, weights: NDArray[Any], is_short: bool = False) -> None:
     """Quantise [outputs, inputs] weights into `blocks`, with one scale for each output."""
     inputs = padded(weights.shape[1])
     for index in range(len(blocks)):
@@ -49,6 +53,15 @@ def pack_weights(blocks: Matrix, weights: NDArray[Any]) -> None:
         rows[: len(source), : source.shape[1]] = source
         rows = (rows.reshape(-1, GROUP) @ (MIXER / GROUP)).reshape(GROUP, inputs)
         scales = np.maximum(np.abs(rows).max(axis=1), 1e-30) / 127
+        if is_short:
+            halves = (
+                np.square(rows)
+                .reshape(GROUP, -1, GROUP // 4, 4)
+                .sum(axis=2)
+                .reshape(GROUP, -1, 2)
+                .sum(axis=2)
+            )
+            scales = np.maximum(scales, np.sqrt(halves.max(axis=1)) / SHORT_WEIGHTS)
         levels = (rows / scales[:, None] + 128.5).astype(np.uint8)
         blocks["weights"][index].view(np.uint32)[..., 0] = levels.view(np.uint32).T
         blocks["scales"][index] = scales

@@ -9,6 +9,7 @@ from intarsia_runtime.kernels.language import F32, LANES, Bytes, Code, Floats, I
 from intarsia_runtime.kernels.library import Kernel
 from intarsia_runtime.kernels.narrow_formats import NARROW_BITS, group_bytes
 from intarsia_runtime.kernels.narrow_products import add_narrow_products
+from intarsia_runtime.kernels.short_products import add_short_products
 from intarsia_runtime.kernels.tall_products import add_tall_products, has_tall_products, tall_rows
 from intarsia_runtime.kernels.vectors import (
     GROUP_VECTORS,
@@ -39,8 +40,9 @@ class Finish(IntEnum):
     QUICK_GELU = 4  # as records
 
 
-def _product(bits: int) -> Kernel:
+def _product(bits: int, is_short: bool = False) -> Kernel:
     add_products = _add_products if bits == 8 else partial(add_narrow_products, bits=bits)
+    add_products = add_short_products if is_short else add_products
 
     def multiply(
         code: Code,
@@ -94,9 +96,9 @@ def _product(bits: int) -> Kernel:
 
         _finish(result, count, finish, floats, out_width, sums)
         with code.when(finish > Finish.ADD):
-            _write_records(sums, count, out_records + (part * rows + first) * RECORD_BYTES)
+            _write_records(sums, count, out_records + (part * rows + first) * RECORD_BYTES, is_short)
 
-    multiply.__name__ = f"multiply_{bits}"
+    multiply.__name__ = "multiply_short" if is_short else f"multiply_{bits}"
     return multiply
 
 
@@ -129,14 +131,15 @@ def _finish(
                     target[at] = value
 
 
-def _write_records(activated: Floats, count: Value, records: Bytes) -> None:
+def _write_records(activated: Floats, count: Value, records: Bytes, is_short: bool) -> None:
     def group(row: Value) -> list[Value]:
         return [activated.vector(row * GROUP + at) for at in GROUP_VECTORS]
 
-    with count.code.when(count.equals(1)):  # a lone stream has no rows to overlap
-        quantise(group(count.code.value(0)), records)
-    with count.code.when(count > 1):
-        quantise_each(count, group, lambda row: records + row * RECORD_BYTES)
+    if not is_short:
+        with count.code.when(count.equals(1)):  # a lone stream has no rows to overlap
+            quantise(group(count.code.value(0)), records)
+    with count.code.when(count > (0 if is_short else 1)):
+        quantise_each(count, group, lambda row: records + row * RECORD_BYTES, is_short)
 
 
 def _add_products(
@@ -197,3 +200,4 @@ def _multiply_tile(
 
 
 PRODUCTS = {bits: _product(bits) for bits in (*NARROW_BITS, 8)}  # by the bits of a weight
+multiply_short = _product(8, is_short=True)

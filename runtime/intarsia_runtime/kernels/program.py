@@ -15,7 +15,7 @@ from intarsia_runtime.kernels.language import Bytes, Float, Floats, Int, Ints
 from intarsia_runtime.kernels.library import Kernel, Library, parameters
 from intarsia_runtime.kernels.memory import allocate
 from intarsia_runtime.kernels.narrow_formats import groups_and_bits
-from intarsia_runtime.kernels.products import PRODUCTS, TASK_ROWS, Finish
+from intarsia_runtime.kernels.products import PRODUCTS, TASK_ROWS, Finish, multiply_short
 
 # A string names a value that is given with each run. Arrays are C-contiguous and passed by address.
 Argument = int | float | str | NDArray[Any] | None
@@ -63,12 +63,18 @@ class Program:
         self._kinds, self._table = named, None
 
     def multiply(
-        self, inputs: Argument, rows: int | str, matrix: Matrix, finish: Finish, out: Argument
+        self,
+        inputs: Argument,
+        rows: int | str,
+        matrix: Matrix,
+        finish: Finish,
+        out: Argument,
+        is_short: bool = False,
     ) -> None:
         parts = len(matrix) // 2 if finish is Finish.SWIGLU else len(matrix)
         groups, bits = groups_and_bits(matrix)
         self.add(
-            PRODUCTS[bits],
+            multiply_short if is_short else PRODUCTS[bits],
             rows,
             TASK_ROWS,
             parts,

@@ -17,6 +17,7 @@ from intarsia_runtime.kernels.language import (
     Value,
     Variable,
 )
+from intarsia_runtime.kernels.library import Kernel
 from intarsia_runtime.kernels.vectors import GROUP_VECTORS, quantise, quantise_each, total, zeros
 
 
@@ -51,35 +52,42 @@ def rms_norm(
             quantise(values, out + (start // GROUP * rows + index) * RECORD_BYTES)
 
 
-def layer_norm(
-    code: Code,
-    first: Value,
-    last: Value,
-    part: Value,
-    *,
-    source: Floats,
-    picks: Ints,
-    width: Int,
-    size: Int,
-    affine: Floats,
-    eps: Float,
-    out: Bytes,
-    rows: Int,
-) -> None:
-    """Like `rms_norm`. `affine` has the weights and then the biases; without it, rows are only quantised."""
-    for index in code.range(first, last):
-        row = source + _picked(picks, index) * width
+def _layer_norm(is_short: bool) -> Kernel:
+    def layer_norm(
+        code: Code,
+        first: Value,
+        last: Value,
+        part: Value,
+        *,
+        source: Floats,
+        picks: Ints,
+        width: Int,
+        size: Int,
+        affine: Floats,
+        eps: Float,
+        out: Bytes,
+        rows: Int,
+    ) -> None:
+        """Like `rms_norm`. `affine` has weights and then biases; without it, rows are only quantised."""
+        for index in code.range(first, last):
+            row = source + _picked(picks, index) * width
 
-        def record(group: Value, index: Value = index) -> Bytes:
-            return out + (group * rows + index) * RECORD_BYTES
+            def record(group: Value, index: Value = index) -> Bytes:
+                return out + (group * rows + index) * RECORD_BYTES
 
-        def plain(group: Value, row: Floats = row) -> list[Value]:
-            return _group(row, group, width)
+            def plain(group: Value, row: Floats = row) -> list[Value]:
+                return _group(row, group, width)
 
-        with code.when(affine.address().equals(0)):
-            quantise_each(width // GROUP, plain, record)
-        with code.when(affine.is_given()):
-            quantise_each(width // GROUP, _normalised(row, width, size, affine, eps), record)
+            with code.when(affine.address().equals(0)):
+                quantise_each(width // GROUP, plain, record, is_short)
+            with code.when(affine.is_given()):
+                quantise_each(width // GROUP, _normalised(row, width, size, affine, eps), record, is_short)
+
+    layer_norm.__name__ += "_short" * is_short
+    return layer_norm
+
+
+layer_norm, layer_norm_short = _layer_norm(False), _layer_norm(True)
 
 
 def layer_norm_in_place(

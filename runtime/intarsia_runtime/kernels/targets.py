@@ -23,6 +23,10 @@ class Target:
     # AMD's cores read memory fastest a page at a time, and Intel's several pages side by side.
     reads_in_order: bool = False
 
+    @property
+    def has_short_products(self) -> bool:
+        return self.dot == "madd"
+
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
-from intarsia_runtime.kernels.formats import GROUP, RECORD_BYTES, SIGNS
+from intarsia_runtime.kernels.formats import GROUP, RECORD_BYTES, SHORT_INPUTS, SIGNS
 from intarsia_runtime.kernels.language import (
     F32,
     I8,
@@ -17,6 +17,7 @@ from intarsia_runtime.kernels.language import (
     Floats,
     Ints,
     Operand,
+    Shorts,
     Value,
     Variable,
 )
@@ -151,11 +152,27 @@ def _reaches(mixed: Sequence[Value]) -> Value:
     return reduce(Value.at_least, [reach(vector, vector.pick(partners)) for vector in mixed])
 
 
-def _store_levels(mixed: Sequence[Value], factor: Value, record: Bytes) -> None:
+def _sums_of_halves(vector: Value) -> Value:
+    """Four lanes: twice the sum of the first two of each four, and then twice that of the last two."""
+    while vector.lanes > 4:
+        vector = vector.pick(range(vector.lanes // 2)) + vector.pick(range(vector.lanes // 2, vector.lanes))
+    return vector + vector.pick([1, 0, 3, 2])
+
+
+def _short_reaches(mixed: Sequence[Value]) -> Value:
+    lengths = _sums_of_halves(reduce(Value.__add__, [vector * vector for vector in mixed])).math("sqrt")
+    return _reaches(mixed).at_least((lengths * (127 / SHORT_INPUTS)).pick([0, 1, 2, 3] * (LANES // 4)))
+
+
+def _store_levels(mixed: Sequence[Value], factor: Value, record: Bytes, is_short: bool = False) -> None:
     levels = [nearest(vector, factor) for vector in mixed]
     for start, vector in zip(GROUP_VECTORS, levels, strict=True):
         record[start] = vector
-    (record + GROUP).cast(Ints)[1] = total(reduce(Value.__add__, levels)) * -128
+    sums = reduce(Value.__add__, levels)
+    if is_short:
+        (record + GROUP).cast(Shorts)[2] = (_sums_of_halves(sums) * -128).pick([0, 2])
+    else:
+        (record + GROUP).cast(Ints)[1] = total(sums) * -128
 
 
 def quantise(vectors: Sequence[Value], record: Bytes) -> None:
@@ -170,7 +187,10 @@ def quantise_mixed(mixed: Sequence[Value], record: Bytes) -> None:
 
 
 def quantise_each(
-    count: Value, group: Callable[[Value], Sequence[Value]], record: Callable[[Value], Bytes]
+    count: Value,
+    group: Callable[[Value], Sequence[Value]],
+    record: Callable[[Value], Bytes],
+    is_short: bool = False,
 ) -> None:
     """`quantise(group(i), record(i))` up to `count`, in short loops whose turns the processor can overlap."""
     code = count.code
@@ -183,14 +203,16 @@ def quantise_each(
             vectors = mix(group(first + index))
             for at, vector in zip(GROUP_VECTORS, vectors, strict=True):
                 mixed[index * GROUP + at] = vector
-            reaches[index * LANES] = _reaches(vectors)
+            reaches[index * LANES] = (_short_reaches if is_short else _reaches)(vectors)
         for index in code.range(size, LANES):
             reaches[index * LANES] = zeros(code) + 1.0
         peaks = _largest_of_each([reaches.vector(index * LANES) for index in range(LANES)]).at_least(1e-30)
         factors[0], scales[0] = code.value(127.0) / peaks, peaks * (1 / 127)
         for index in code.range(0, size):
             out = record(first + index)
-            _store_levels([mixed.vector(index * GROUP + at) for at in GROUP_VECTORS], factors[index], out)
+            _store_levels(
+                [mixed.vector(index * GROUP + at) for at in GROUP_VECTORS], factors[index], out, is_short
+            )
             (out + GROUP).cast(Floats)[0] = scales[index]
 
 
@@ -218,7 +240,7 @@ def dot(sums: Value, weights: Value, inputs: Value) -> Value:
         name = f"llvm.x86.avx512.vpdpbusd.{code.target.register_bits}"
         return _by_register(lambda *parts: code.call(name, parts[0].raw.type, *parts), inputs, sums, weights)
     if code.target.dot == "madd":
-        return sums + _widen_pairs(_byte_pairs(weights, inputs))
+        return sums + widen_pairs(byte_pairs(weights, inputs))
     return _by_register(_signed_dot, inputs, sums, weights ^ -128)
 
 
@@ -239,14 +261,14 @@ class NarrowDot:
 
     def add(self, levels: Value, inputs: Value) -> None:
         if self._in_pairs:
-            self._sums.value += _byte_pairs(levels, inputs)
+            self._sums.value += byte_pairs(levels, inputs)
         elif self._code.target.dot == "vnni":
             self._sums.value = dot(self._sums.value, levels, inputs)
         else:
             self._sums.value = _by_register(_signed_dot, inputs, self._sums.value, levels)
 
     def end_span(self) -> None:
-        self._spans.append(_widen_pairs(self._sums.value) if self._in_pairs else self._sums.value)
+        self._spans.append(widen_pairs(self._sums.value) if self._in_pairs else self._sums.value)
         self._sums.value = self._zeros
 
     def result(self) -> Value:
@@ -287,11 +309,11 @@ def _pair_products(step: int, element: Any, vector: Value, repeated: Value) -> V
     )
 
 
-def _byte_pairs(weights: Value, inputs: Value) -> Value:
+def byte_pairs(weights: Value, inputs: Value) -> Value:
     return _pair_products(0, I16, weights, inputs)
 
 
-def _widen_pairs(pairs: Value) -> Value:
+def widen_pairs(pairs: Value) -> Value:
     return _pair_products(1, I32, pairs, pairs.code.constants(I16, [1] * pairs.lanes))
 
 

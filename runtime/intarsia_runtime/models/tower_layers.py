@@ -183,6 +183,11 @@ class TowerSpec:
     def width(self) -> int:
         return self.patches.linear.outputs
 
+    @property
+    def gives_vector(self) -> bool:
+        """Whether it is an embedder's."""
+        return isinstance(self.layers[-1], Probe | ClassRow)
+
 
 @dataclass(frozen=True)
 class TextSpec:

@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 
 from intarsia.settings import Settings
-from intarsia_runtime.kernels.formats import GROUP, MIXER, RECORD_BYTES
+from intarsia_runtime.kernels.formats import GROUP, MIXER, RECORD_BYTES, pack_weights
 from intarsia_runtime.kernels.language import Int
 from intarsia_runtime.kernels.library import load_library
 from intarsia_runtime.kernels.narrow_formats import matrix_type, read_rows
 from intarsia_runtime.kernels.packer import Packer
 from intarsia_runtime.kernels.products import Finish
 from intarsia_runtime.kernels.program import Program, Team
-from intarsia_runtime.kernels.rows import add_rows, layer_norm
+from intarsia_runtime.kernels.rows import add_rows, layer_norm, layer_norm_short
 from intarsia_runtime.kernels.targets import best_target, host_targets
 
 pytestmark = pytest.mark.skipif(not host_targets(), reason="this CPU cannot run the native kernels")
@@ -25,10 +25,10 @@ def library():
     return load_library(Settings().cache_dir, best_target())
 
 
-def add_quantise(program, rows):
+def add_quantise(program, rows, kernel=layer_norm):
     records = np.zeros((rows.shape[1] // GROUP, len(rows), RECORD_BYTES), np.int8)
     shape = {"width": rows.shape[1], "size": rows.shape[1], "rows": len(rows)}
-    program.add(layer_norm, len(rows), 4, source=rows, picks=None, affine=None, eps=0.0, out=records, **shape)
+    program.add(kernel, len(rows), 4, source=rows, picks=None, affine=None, eps=0.0, out=records, **shape)
     return records
 
 
@@ -72,6 +72,28 @@ def test_products_of_the_largest_levels_do_not_saturate(target, bits):
     program.multiply(add_quantise(program, rows), 3, matrix, Finish.STORE, out)
     Team(library, 1).run(program, {})
     np.testing.assert_allclose(out[:, :3], rows @ read_rows(matrix, np.arange(3)).T, rtol=0.01, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "target", [each for each in host_targets() if each.has_short_products], ids=lambda target: target.name
+)
+def test_short_sums_are_exact_even_where_inputs_and_weights_are_alike(target):
+    library, random = load_library(Settings().cache_dir, target), np.random.default_rng(0)
+    mixed = random.standard_normal((2 * GROUP, GROUP), np.float32)
+    mixed[:60] = np.sign(mixed[:60]) * (random.random((60, GROUP)) < np.linspace(0.02, 1, 60)[:, None])
+    mixed[60:62], mixed[62], mixed[63] = [[1], [-1]], np.arange(GROUP) % 4 < 2, np.arange(GROUP) % 4 > 1
+    weights = np.tile(mixed @ MIXER.T, 2)
+    matrix = np.zeros(2, matrix_type(2 * GROUP, 8))
+    pack_weights(matrix, weights, is_short=True)
+    for count in (128, 1, 2, 3, 4, 5):
+        program, out = Program(library), np.zeros((count, 2 * GROUP), np.float32)
+        records = add_quantise(program, weights[:count], layer_norm_short)
+        program.multiply(records, count, matrix, Finish.STORE, out, is_short=True)
+        Team(library, 1).run(program, {})
+        records = records.view(RECORD)[..., 0].T
+        rounded = (records["levels"] * records["scale"][..., None] @ MIXER.T / GROUP).reshape(count, -1)
+        np.testing.assert_allclose(out, rounded @ read_rows(matrix, np.arange(2 * GROUP)).T, atol=0.05)
+        np.testing.assert_allclose(out.diagonal(), np.square(weights[:count]).sum(1), rtol=0.05)
 
 
 @pytest.mark.parametrize(("bits", "most"), [(4, 0.0085), (5, 0.0022), (6, 0.00054), (8, 0.0001)])

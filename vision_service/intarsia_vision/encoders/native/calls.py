@@ -14,7 +14,7 @@ from intarsia_runtime.kernels.library import Library
 from intarsia_runtime.kernels.memory import allocate
 from intarsia_runtime.kernels.products import Finish
 from intarsia_runtime.kernels.program import Program
-from intarsia_runtime.kernels.rows import layer_norm, layer_norm_in_place, rms_norm
+from intarsia_runtime.kernels.rows import layer_norm, layer_norm_in_place, layer_norm_short, rms_norm
 from intarsia_runtime.models.tower_layers import (
     Attention,
     Block,
@@ -61,8 +61,9 @@ def require_kernels(spec: TowerSpec | TextSpec) -> None:
 
 
 class Calls:
-    def __init__(self, library: Library, weights: Mapping[Part, NDArray[Any]]) -> None:
-        self._weights, self._program = weights, Program(library)
+    def __init__(self, library: Library, weights: Mapping[Part, NDArray[Any]], is_short: bool) -> None:
+        """`is_short`: the weights are packed for `short_products`. Such a tower has no RMS norm."""
+        self._weights, self._program, self._is_short = weights, Program(library), is_short
         self._buffers: dict[tuple[object, ...], NDArray[Any]] = {}
 
     def _rows(self, most: int) -> int | str:
@@ -96,7 +97,8 @@ class Calls:
         self._multiply(part.down, inner, finish, out)
 
     def _multiply(self, part: Part, records: Records, finish: Finish, out: NDArray[Any]) -> None:
-        self._program.multiply(records, self._rows(records.shape[1]), self._weights[part], finish, out)
+        rows = self._rows(records.shape[1])
+        self._program.multiply(records, rows, self._weights[part], finish, out, self._is_short)
 
     def _normalised(self, norm: Norm | None, source: FloatArray) -> Records:
         """Without a norm, rows are only rounded."""
@@ -109,7 +111,8 @@ class Calls:
     ) -> None:
         rows, width = self._rows(out.shape[1]), source.shape[1]
         size, eps, affine = (norm.size, norm.eps, self._weights[norm]) if norm else (width, 0.0, None)
-        kernel, name = (rms_norm, "weight") if norm and norm.is_rms else (layer_norm, "affine")
+        usual = layer_norm_short if self._is_short else layer_norm
+        kernel, name = (rms_norm, "weight") if norm and norm.is_rms else (usual, "affine")
         shape = {"width": width, "size": size, "eps": eps, "rows": rows, name: affine}
         self._program.add(kernel, rows, ROWS_PER_TASK, source=source, picks=picks, out=out, **shape)
 

@@ -32,11 +32,15 @@ class NativeEncoder(Encoder):
     ) -> None:
         spec = self._spec = family.spec if isinstance(family, TextTower) else describe_tower(family)
         require_kernels(spec)
-        self._library = load_library(settings.cache_dir, target or best_target())
+        target = target or best_target()
+        self._library = load_library(settings.cache_dir, target)
+        # An embedder's vector is pooled from many rows, so it bears their coarser rounding.
+        self._is_short = target.has_short_products and (isinstance(spec, TextSpec) or spec.gives_vector)
         self.environment = (self._library.name,)
         depends_on = {
             "model": family.checkpoint.tower_fingerprint,
             "tower": sha256(repr(spec).encode()).hexdigest(),
+            "short": self._is_short,
         }
         self.artifact, self._weights = load_artifact(
             lambda folder: packing.load(folder, spec),
@@ -46,10 +50,11 @@ class NativeEncoder(Encoder):
             f"{packing.__name__}:build",
             family,
             spec,
+            self._is_short,
         )
         self._forward: Forward | None = None
         if isinstance(family, TextTower):
-            self._text_forward = TextForward(self._library, family, self._weights)
+            self._text_forward = TextForward(self._library, family, self._weights, self._is_short)
         self._team = Team(self._library, settings.threads or allowed_cores())
 
     def run(self, inputs: Inputs) -> Embeddings:
@@ -57,7 +62,7 @@ class NativeEncoder(Encoder):
             return self._text_forward.run(self._team, inputs)[None]
         piece, forward = piece_of(self._spec.patches, inputs), self._forward
         if not (forward and forward.fits(piece)):
-            forward = Forward(self._library, self._spec, self._weights, piece)
+            forward = Forward(self._library, self._spec, self._weights, piece, self._is_short)
         self._forward = forward if len(piece.patches) <= _KEPT_PATCHES else None
         return forward.run(self._team, piece)[None]
 

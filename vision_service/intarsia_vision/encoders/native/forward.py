@@ -13,8 +13,9 @@ from intarsia_runtime.kernels.dense_attention import (
     bundle_words,
     runs_of,
 )
+from intarsia_runtime.kernels.float_products import add_float_products
 from intarsia_runtime.kernels.library import Library
-from intarsia_runtime.kernels.products import Finish
+from intarsia_runtime.kernels.products import TASK_ROWS, Finish
 from intarsia_runtime.kernels.program import Argument, Team
 from intarsia_runtime.kernels.rows import blend_rows
 from intarsia_runtime.models.tower_layers import (
@@ -38,9 +39,14 @@ class Forward(Calls):
     """For all pieces with the same number of patches and the same windows as `piece`."""
 
     def __init__(
-        self, library: Library, spec: TowerSpec, weights: Mapping[Part, NDArray[Any]], piece: Piece
+        self,
+        library: Library,
+        spec: TowerSpec,
+        weights: Mapping[Part, NDArray[Any]],
+        piece: Piece,
+        is_short: bool,
     ) -> None:
-        super().__init__(library, weights)
+        super().__init__(library, weights, is_short)
         self._spec = spec
         self._count, self._windows = len(piece.patches), piece.windows
         self._presets: list[tuple[FloatArray, FloatArray]] = []  # buffers, and what they hold at the start
@@ -92,6 +98,19 @@ class Forward(Calls):
                 "shares": "corner_weights",
             }
             self._program.add(blend_rows, len(x), ROWS_PER_TASK, width=x.shape[1], out=x, **taps)
+        if self._spec.gives_vector:
+            matrix, shape = self._weights[patches], {"depth": self._pixels.shape[1], "out_width": x.shape[1]}
+            self._program.add(
+                add_float_products,
+                len(x),
+                TASK_ROWS,
+                len(matrix),
+                inputs=self._pixels,
+                matrix=matrix,
+                out=x,
+                **shape,
+            )
+            return
         finish = Finish.ADD if patches.positions else Finish.STORE
         self._multiply(patches, self._normalised(None, self._pixels), finish, x)
 

@@ -10,7 +10,15 @@ from numpy.typing import NDArray
 
 from intarsia.tensors import FloatArray
 from intarsia_runtime.checkpoints.tower_weights import Affine, TowerWeights
-from intarsia_runtime.kernels.formats import Matrix, block_type, groups_in, pack_bias, pack_weights, padded
+from intarsia_runtime.kernels.formats import (
+    GROUP,
+    Matrix,
+    block_type,
+    groups_in,
+    pack_bias,
+    pack_weights,
+    padded,
+)
 from intarsia_runtime.kernels.memory import Layout, create_arrays, map_arrays
 from intarsia_runtime.models.base import TowerFamily
 from intarsia_runtime.models.text_tower import TextTower, Tower
@@ -47,6 +55,7 @@ Part: TypeAlias = Patches | Tokens | Positions | Probe | Norm | Linear | GatedMl
 class _Source:
     family: Tower
     weights: TowerWeights
+    is_short: bool
 
 
 @dataclass(frozen=True)
@@ -57,8 +66,8 @@ class _Entry:
     fill: Callable[[NDArray[Any], _Source], None]
 
 
-def build(folder: Path, family: Tower, spec: TowerSpec | TextSpec) -> None:
-    source = _Source(family, TowerWeights(family.checkpoint))
+def build(folder: Path, family: Tower, spec: TowerSpec | TextSpec, is_short: bool) -> None:
+    source = _Source(family, TowerWeights(family.checkpoint), is_short)
     with create_arrays(folder / _WEIGHTS_FILE, _layout(spec)) as arrays:
         for entry, array in zip(_entries(spec), arrays.values(), strict=True):
             entry.fill(array, source)
@@ -85,7 +94,7 @@ def _layout(spec: TowerSpec | TextSpec) -> Layout:
 
 def _entries(spec: TowerSpec | TextSpec) -> Iterator[_Entry]:
     """In the order in which a pass reads them."""
-    yield from [_tokens(spec.tokens)] if isinstance(spec, TextSpec) else _patches(spec.patches)
+    yield from [_tokens(spec.tokens)] if isinstance(spec, TextSpec) else _patches(spec)
     for layer in spec.layers:
         yield from _layer(layer, spec.width, 1 if isinstance(spec, TextSpec) else spec.patches.cell)
 
@@ -165,7 +174,7 @@ def _resampler(part: Resampler) -> Iterator[_Entry]:
 def _matrix(part: Linear, runs: int = 1) -> _Entry:
     def fill(blocks: Matrix, source: _Source) -> None:
         weights, bias = source.weights.linear(part)
-        pack_weights(blocks, _spread(weights, runs))
+        pack_weights(blocks, _spread(weights, runs), source.is_short)
         pack_bias(blocks, bias)
 
     return _Entry(part, block_type(runs * padded(part.inputs // runs)), (groups_in(part.outputs),), fill)
@@ -191,7 +200,10 @@ def _spread(rows: FloatArray, runs: int) -> FloatArray:
     return np.pad(rows.reshape(-1, size), ((0, 0), (0, padded(size) - size))).reshape(len(rows), -1)
 
 
-def _patches(part: Patches) -> Iterator[_Entry]:
+def _patches(spec: TowerSpec) -> Iterator[_Entry]:
+    """An embedder's filters stay in fp32, since rounding them and the pixels would be most of its error."""
+    part = spec.patches
+
     def filters_and_bias(source: _Source) -> Affine:
         assert isinstance(source.family, TowerFamily)
         filters, bias = source.weights.convolution(part)
@@ -204,8 +216,15 @@ def _patches(part: Patches) -> Iterator[_Entry]:
         pack_weights(blocks, filters)
         pack_bias(blocks, bias)
 
+    def fill_floats(array: FloatArray, source: _Source) -> None:
+        filters, _ = filters_and_bias(source)
+        whole = np.pad(filters, [(0, -size % GROUP) for size in filters.shape])
+        array[:] = whole.reshape(len(array), GROUP, -1).swapaxes(1, 2)
+
     def positions(source: _Source) -> FloatArray:
         table = source.weights.positions(part)
+        if spec.gives_vector:
+            table += filters_and_bias(source)[1]
         if part.class_token:  # its row goes through the patches' product too, as zeros
             table[0] -= filters_and_bias(source)[1]
         return table
@@ -213,4 +232,8 @@ def _patches(part: Patches) -> Iterator[_Entry]:
     if table := part.positions:
         rows = (table.stretched_to or table.side) ** 2 + bool(part.class_token)
         yield _table(table, rows, part.linear.outputs, positions)
-    yield _Entry(part, block_type(part.linear.inputs), (groups_in(part.linear.outputs),), fill)
+    groups = groups_in(part.linear.outputs)
+    if spec.gives_vector:
+        yield _Entry(part, np.dtype(np.float32), (groups, padded(part.linear.inputs), GROUP), fill_floats)
+    else:
+        yield _Entry(part, block_type(part.linear.inputs), (groups,), fill)

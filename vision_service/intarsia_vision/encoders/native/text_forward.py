@@ -21,8 +21,10 @@ from intarsia_vision.encoders.native.packing import Part
 
 
 class TextForward(Calls):
-    def __init__(self, library: Library, tower: TextTower, weights: Mapping[Part, NDArray[Any]]) -> None:
-        super().__init__(library, weights)
+    def __init__(
+        self, library: Library, tower: TextTower, weights: Mapping[Part, NDArray[Any]], is_short: bool
+    ) -> None:
+        super().__init__(library, weights, is_short)
         tokens = tower.spec.tokens
         self._width = tokens.width
         self._sizes = np.array([tokens.vocab_size, tokens.num_positions, tokens.num_types], np.int32)
