@@ -54,6 +54,16 @@ def read(run):
     return lambda data: run("read", data, ocr=False)
 
 
+def test_a_large_sign_of_tex_is_spelt_by_its_code(read):
+    font = (
+        b"<</Type/Font/Subtype/Type3/BaseFont/CMEX10/Encoding<</Differences[88/summationdisplay]>>"
+        b"/FontBBox[0 -1 1 0]/FontMatrix[1 0 0 1 0 0]/CharProcs<</summationdisplay 6 0 R>>"
+        b"/FirstChar 88/LastChar 88/Widths[1]>>"
+    )
+    data = pdf(SEEN + b"BT /X 12 Tf 20 100 Td (X) Tj ET", font, pdf_stream(b"1 0 d0 0 -1 1 1 re f"))
+    assert read(data.replace(b"/Font<<", b"/Font<</X 5 0 R")).words[-1].text == "∑"
+
+
 @pytest.mark.parametrize(
     "hidden",
     [

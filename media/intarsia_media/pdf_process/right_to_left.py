@@ -73,10 +73,9 @@ def _from_the_left(line: list[Letter]) -> list[_Glyph]:
         left, right = glyphs[-1], glyph
         later = max(left, right, key=lambda each: each[0].index)
         is_written = any(letter.index in after_space for letter in later)
-        # A slanted letter's box may cover the space between two scripts.
-        has_turned = _classes([left, right]) in ("LR", "RL")
-        least = _NARROW_SPACE * (is_written or has_turned) or _SPACE
-        if right[0].start - left[0].end > least * right[0].run.size:
+        is_apart = right[0].start - left[0].end > (_NARROW_SPACE * is_written or _SPACE) * right[0].run.size
+        # Word may draw the space that follows a Latin word on its other side.
+        if is_apart or _classes([left, right]) == "RL":
             glyphs.append([])
         glyphs.append(glyph)
     return glyphs

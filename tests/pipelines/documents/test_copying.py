@@ -112,6 +112,13 @@ def test_handwriting_is_read_by_the_model_and_marked(convert, worker, has_words,
     assert "the model read it" in note and text == "Dear Sir, please send the 17[?] crates by Monday\n"
 
 
+def test_what_a_model_makes_up_for_handwriting_is_not_taken(convert, worker, has_words, tmp_path):
+    has_words(page_of(("Deor Sir, plese send crates", 50, 200, {"source": "ocr", "confidence": 0.6})))
+    worker.answer = lambda _: "Minutes of the annual meeting"
+    assert "OCR was unsure of this text" in convert(worker.settings)[1]
+    assert "plese send crates[?]" in (tmp_path / "out" / "a.md").read_text()
+
+
 def test_the_model_gives_a_tables_shape_and_the_page_its_values():
     rows = [("Item", "Count", "Price"), ("Rakes", "12", "8.50"), ("Hoses", "", "6.75"), ("Pots", "3", "1.25")]
     layout = Layout(

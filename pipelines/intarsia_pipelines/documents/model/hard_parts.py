@@ -7,6 +7,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from difflib import SequenceMatcher
 from typing import NamedTuple
 
 from PIL import Image, ImageOps, ImageStat
@@ -24,6 +25,7 @@ from intarsia_pipelines.documents.reading import Reading
 TILE = 512  # pixels a side, of what a small model's tower takes at once
 EM_PIXELS = 22  # type of this size is read well
 MAX_TILES = 4  # a side
+LEAST_LIKENESS, MAX_COMPARED = 0.65, 3000
 _COMMAND = re.compile(
     r"\\(?:begin|end)\s*\{[^}]*\}(?:\s*\{[lcr |]*\})?|\\(?!(?:sin|cos|tan|log|ln|exp|lim|max|min)\b)[a-zA-Z]+"
 )
@@ -78,6 +80,8 @@ class HardParts:
         latex = re.sub(r"(?<=[\d.]) (?=[\d.])", "", latex)  # the model spaces a number's digits
         if block.marker:
             latex = re.sub(rf"(?:\\q?quad|\s|&)*\(\s*{re.escape(block.marker[1:-1])}\s*\)$", "", latex)
+        if "\\\\" in latex and "\\begin" not in latex:
+            latex = rf"\begin{{aligned}} {latex} \end{{aligned}}"
         written, wanted = _signs(latex), _signs(block.text)
         odd = (written - wanted) + (wanted - written)
         if not latex or odd.total() > max(2, wanted.total() / 2):
@@ -89,10 +93,10 @@ class HardParts:
         answer = await self._about(block, self._page_prompt)
         parts = [each.text for each in doctags.elements(answer)] or re.split(r"\n\s*\n", answer)
         texts = [text for part in parts if (text := " ".join(doctags.plain(part).split()))]
-        # An answer of another length than what OCR saw has skipped or invented much.
-        if not 0.6 < sum(map(len, texts)) / len(block.text) < 1.6:
-            return [replace(block, hard=False)]
         text = "\n".join(texts)
+        # An answer that is unlike what OCR saw has skipped or invented much.
+        if await asyncio.to_thread(_likeness, text, block.text) < LEAST_LIKENESS:
+            return [replace(block, hard=False)]
         spans = marked([Span(text)], checks.numbers_lacking(text, block.text))
         doubt = "OCR was unsure of this text, so the model read it, and nothing could check that"
         return [replace(block, kind="text", spans=spans, hard=False, doubt=doubt)]
@@ -102,9 +106,9 @@ class HardParts:
         em, page = block.size or 10, self._page
         box = Box(
             max(0, block.box.left - em / 2),
-            max(0, block.box.top - em / 3),
+            max(0, block.box.top - em / 4),
             min(page.width, block.box.right + em / 2),
-            min(page.height, block.box.bottom + em / 3),
+            min(page.height, block.box.bottom + em / 4),
         )
         if min(box.width, box.height) <= 0:
             return ""
@@ -112,10 +116,11 @@ class HardParts:
             min(MAX_TILES, math.ceil(side * EM_PIXELS / em / TILE - 0.2) or 1)
             for side in (box.width, box.height)
         )
-        scale = min(across * TILE / box.width, down * TILE / box.height, 3 * EM_PIXELS / em)
-        crop = await self._draw(72 * scale, box)
-        paper = tuple(map(int, ImageStat.Stat(crop).median))
-        image = await asyncio.to_thread(ImageOps.pad, crop, (across * TILE, down * TILE), color=paper)
+        # The model learnt from crops with a margin, stretched to fill their tiles.
+        crop = await self._draw(
+            72 * min(3 * EM_PIXELS / em, TILE * max(across / box.width, down / box.height)), box
+        )
+        image = await asyncio.to_thread(_with_margin, crop)
         inside = replace(page, words=[word for word in page.words if box.holds_middle_of(word.box)])
         # Each letter of a formula or a table may take a few tokens of markup.
         question = Question(prompt, (across * down + 1) * TILE**2, 100 + 4 * len(inside.text))
@@ -124,6 +129,17 @@ class HardParts:
     def _text_of(self, attempt: Attempt) -> str:
         self._has_failed |= bool(attempt.error)
         return "" if attempt.flaw else attempt.text
+
+
+def _likeness(one: str, other: str) -> float:
+    """From 0 to 1, letter by letter."""
+    one, other = ("".join(text.casefold().split())[:MAX_COMPARED] for text in (one, other))
+    return SequenceMatcher(None, one, other, autojunk=False).ratio()
+
+
+def _with_margin(crop: Image.Image) -> Image.Image:
+    paper = tuple(map(int, ImageStat.Stat(crop).median))
+    return ImageOps.expand(crop, (min(crop.width // 12, 40), min(crop.height // 6, 40)), paper)
 
 
 def _signs(latex: str) -> Counter[str]:
