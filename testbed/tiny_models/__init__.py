@@ -33,6 +33,9 @@ _MODULES |= dict.fromkeys((*EMBEDDERS, *RERANKERS), "embedders")
 LAST_TOKEN_EMBEDDERS = ("qwen3_embedding", "qwen3_vl_embedding")
 _MODULES |= dict.fromkeys(LAST_TOKEN_EMBEDDERS, "last_token")
 _BASES |= {name: ["text_only", "qwen2_vl"] for name in LAST_TOKEN_EMBEDDERS}
+MIXTURES = ("qwen3_moe", "granitemoe", "qwen3_vl_moe", "qwen3_5_moe")
+_MODULES |= dict.fromkeys(MIXTURES, "mixtures")
+_BASES |= {name: ["text_only", "qwen2_vl", "qwen3_5"] for name in MIXTURES}
 
 
 def cache_folder():

@@ -38,9 +38,9 @@ def dequantised_matrices(family, precision, tensors):
         bits["embedding"] = bits["head"]
     balanced = {}
     if precision == "int4":
-        for name, _, tensor in balance_mlps(weight_parts(family)):
+        for name, rows, tensor in balance_mlps(weight_parts(family)):
             if name.endswith(("gate_up", "down")):
-                balanced.setdefault(name, []).append(tensor)
+                balanced.setdefault(name, {})[rows.start // len(tensor)] = tensor
     matrices = {}
     for name, weight in weights_of(spec).items():
         for index, part in enumerate(weight.parts):

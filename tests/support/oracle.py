@@ -23,6 +23,7 @@ _PROCESSORS = {
     "qwen3_vl": ("Qwen3VLProcessor", "Qwen2VLImageProcessorPil"),
     "qwen3_5": ("Qwen3VLProcessor", "Qwen2VLImageProcessorPil"),
 }
+_PROCESSORS |= dict.fromkeys(("qwen3_vl_moe", "qwen3_5_moe"), _PROCESSORS["qwen3_vl"])
 
 
 def generate(model, messages, max_tokens, detail="high"):
@@ -49,13 +50,11 @@ def load(model):
 @lru_cache(maxsize=8)
 def _load(model):
     model_type = _read(model, "config.json")["model_type"]
-    if model_type in ("llama", "qwen2", "qwen3", "qwen3_5_text"):
-        return TextOracle(model)
     if model_type == "qwen":
         from tests.support.oracle_qwen_vl import QwenVLOracle
 
         return QwenVLOracle(Path(model))
-    return TransformersOracle(model)
+    return TransformersOracle(model) if model_type in _PROCESSORS else TextOracle(model)
 
 
 def _read(model, name):

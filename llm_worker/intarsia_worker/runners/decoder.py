@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from intarsia_runtime.models.base import DecoderSpec
-from intarsia_runtime.models.layers import Attention, DeltaNet, Mixer, Mlp, RmsNorm, SwiGlu
+from intarsia_runtime.models.layers import Attention, DeltaNet, Experts, Mixer, Mlp, RmsNorm, SwiGlu
 
 # (place, queries, keys, values) -> attended values; each tensor is [batch, heads, length, head_size].
 # `place` counts only the layers that keep KV pages.
@@ -36,6 +36,10 @@ class Decoder:
 
     spec: DecoderSpec
     weights: Mapping[str, Tensor]  # as in `weight_shapes`
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        rows = self.weights["embedding"].index_select(0, token_ids)
+        return rows if self.spec.embedding_scale == 1 else rows * self.spec.embedding_scale
 
     def hidden_states(
         self,
@@ -72,8 +76,9 @@ class Decoder:
             case DeltaNet():
                 return self._delta_net(part, index, rows, step)
             case SwiGlu():
-                gate, up = self._linear(rows, f"{index}.gate_up").split([part.inner_size] * 2, dim=-1)
-                return self._linear(functional.silu(gate) * up, f"{index}.down")
+                return _mlp(part, rows, self.weights[f"{index}.gate_up"], self.weights[f"{index}.down"])
+            case Experts():
+                return self._experts(part, index, rows.flatten(0, 1)).view_as(rows)
             case _:
                 assert_never(part)
 
@@ -108,11 +113,37 @@ class Decoder:
         read = functional.rms_norm(read, (net.head_size,), gains, net.norm.eps).flatten(1)
         return self._linear((read * functional.silu(gates)).type_as(rows), f"{index}.out").view_as(rows)
 
+    def _experts(self, experts: Experts, index: int, rows: Tensor) -> Tensor:
+        """It waits for the device to say which experts are used, so it can be neither traced nor a graph."""
+        scores = self._linear(rows, f"{index}.router").float()
+        shares, picks = scores[:, : experts.count].softmax(dim=1).topk(experts.num_active)
+        if experts.renormalised:
+            shares = shares / shares.sum(dim=1, keepdim=True)
+        if experts.has_shared:
+            shares = torch.cat((shares, scores[:, experts.count :].sigmoid()), dim=1)
+            picks = functional.pad(picks, (0, 1), value=experts.count)
+        gate_ups, downs = (
+            self.weights[f"{index}.experts.{name}"].unflatten(0, (experts.num_stored, -1))
+            for name in ("gate_up", "down")
+        )
+        order = picks.flatten().argsort(stable=True)
+        tiles = rows[order // experts.num_picks].split(picks.flatten().bincount().tolist())
+        results = [
+            _mlp(experts.expert, tile, gate_ups[i], downs[i]) for i, tile in enumerate(tiles) if len(tile)
+        ]
+        by_token: Tensor = torch.cat(results)[order.argsort()].unflatten(0, picks.shape)
+        return (by_token * shares[..., None]).sum(dim=1).type_as(rows)
+
     def _linear(self, rows: Tensor, name: str) -> Tensor:
         return functional.linear(rows, self.weights[name], self.weights.get(f"{name}_bias"))
 
     def _norm(self, norm: RmsNorm, rows: Tensor, name: str) -> Tensor:
         return functional.rms_norm(rows, (self.spec.hidden_size,), self.weights[name], norm.eps)
+
+
+def _mlp(mlp: SwiGlu, rows: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    gate, up = functional.linear(rows, gate_up).split([mlp.inner_size] * 2, dim=-1)
+    return functional.linear(functional.silu(gate) * up, down)
 
 
 def _rotate(heads: Tensor, size: int, cos: Tensor, sin: Tensor) -> Tensor:

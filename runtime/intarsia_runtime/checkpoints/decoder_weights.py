@@ -1,6 +1,7 @@
 """The weights that a decoder's layers need, and the checkpoint's tensors that each is made of."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, assert_never
 
@@ -8,9 +9,11 @@ from numpy.typing import NDArray
 
 from intarsia.errors import ConfigError
 from intarsia_runtime.models.base import DecoderFamily, DecoderSpec
-from intarsia_runtime.models.layers import Attention, DeltaNet, Layer, Mixer, Mlp, SwiGlu
+from intarsia_runtime.models.layers import Attention, DeltaNet, Experts, Layer, Mixer, Mlp, SwiGlu
 
 Shape = tuple[int, ...]
+
+_STACKED_EXPERTS = re.compile(r"(layers\.\d+\.mlp\.experts)\.(gate_up|down)_proj")
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class Weight:
     parts: Mapping[str, Shape]  # the checkpoint's tensors, whose rows are stacked in this order
     head_size: int = 0  # if set, the axis `head_axis` is a run of heads of this size
     head_axis: int = 0
-    paired: bool = False  # each output of the first part is used with the same output of the second
+    paired: bool = False  # parts come in twos, and each output of one is used with the same of the other
 
     @property
     def shape(self) -> Shape:
@@ -65,6 +68,23 @@ def weight_parts(family: DecoderFamily) -> Iterator[tuple[str, slice, NDArray[An
         raise ConfigError(f"the model lacks {len(expected)} decoder weights, such as {next(iter(expected))}")
 
 
+def one_expert_at_a_time(
+    tensors: Iterable[tuple[str, NDArray[Any]]], spec: DecoderSpec
+) -> Iterator[tuple[str, NDArray[Any]]]:
+    """The same tensors, but one that stacks a layer's experts, either way round, is taken apart."""
+    for name, tensor in tensors:
+        if not (match := _STACKED_EXPERTS.fullmatch(name)) or tensor.ndim != 3:
+            yield name, tensor
+            continue
+        kinds = match[2].split("_")
+        if tensor.shape[1 if kinds == ["down"] else 2] != spec.hidden_size:
+            tensor = tensor.swapaxes(1, 2)
+        for index, matrix in enumerate(tensor):
+            rows = len(matrix) // len(kinds)
+            for place, kind in enumerate(kinds):
+                yield f"{match[1]}.{index}.{kind}_proj.weight", matrix[place * rows : (place + 1) * rows]
+
+
 def _layer_weights(layer: Layer, hidden: int) -> dict[str, Weight]:
     return {
         "mixer_norm": Weight({"input_layernorm.weight": (hidden,)}),
@@ -80,14 +100,31 @@ def _part_weights(part: Mixer | Mlp, hidden: int) -> dict[str, Weight]:
             return _attention_weights(part, hidden)
         case DeltaNet():
             return _delta_net_weights(part, hidden)
-        case SwiGlu(inner_size=inner):
-            gate_up = {f"mlp.{name}_proj.weight": (inner, hidden) for name in ("gate", "up")}
-            return {
-                "gate_up": Weight(gate_up, paired=True),
-                "down": Weight({"mlp.down_proj.weight": (hidden, inner)}),
-            }
+        case SwiGlu():
+            return _mlp_weights(part, hidden, ["mlp"])
+        case Experts():
+            return _expert_weights(part, hidden)
         case _:
             assert_never(part)
+
+
+def _mlp_weights(mlp: SwiGlu, hidden: int, names: list[str]) -> dict[str, Weight]:
+    """Of one MLP, or of several that follow each other in the same two matrices."""
+    gate_up = [f"{name}.{kind}_proj.weight" for name in names for kind in ("gate", "up")]
+    return {
+        "gate_up": Weight(dict.fromkeys(gate_up, (mlp.inner_size, hidden)), paired=True),
+        "down": Weight({f"{name}.down_proj.weight": (hidden, mlp.inner_size) for name in names}),
+    }
+
+
+def _expert_weights(experts: Experts, hidden: int) -> dict[str, Weight]:
+    router = {"mlp.gate.weight": (experts.count, hidden)}
+    names = [f"mlp.experts.{index}" for index in range(experts.count)]
+    if experts.has_shared:
+        router["mlp.shared_expert_gate.weight"] = (1, hidden)
+        names.append("mlp.shared_expert")
+    matrices = _mlp_weights(experts.expert, hidden, names)
+    return {"router": Weight(router), **{f"experts.{name}": weight for name, weight in matrices.items()}}
 
 
 def _attention_weights(attention: Attention, hidden: int) -> dict[str, Weight]:

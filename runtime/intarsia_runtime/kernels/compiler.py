@@ -8,6 +8,13 @@ from llvmlite import binding, ir
 from intarsia_runtime.kernels.attention import PAGED, rotate
 from intarsia_runtime.kernels.delta_net import convolve, delta_rule, gate_records
 from intarsia_runtime.kernels.dense_attention import attend_densely, bundle_keys
+from intarsia_runtime.kernels.experts import (
+    add_experts,
+    choose_experts,
+    gather_tiles,
+    multiply_tiles,
+    sort_picks,
+)
 from intarsia_runtime.kernels.float_products import add_float_products
 from intarsia_runtime.kernels.language import F32, I32, Code, Float, Pointer, Words
 from intarsia_runtime.kernels.library import OBJECT_FILE, Kernel, parameters
@@ -39,6 +46,11 @@ KERNELS: tuple[Kernel, ...] = (
     convolve,
     delta_rule,
     gate_records,
+    choose_experts,
+    sort_picks,
+    gather_tiles,
+    multiply_tiles,
+    add_experts,
     *(kernel for paged in PAGED.values() for kernel in (paged.store, paged.attend, paged.merge)),
     bundle_keys,
     attend_densely,

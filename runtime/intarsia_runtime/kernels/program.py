@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from intarsia_runtime.kernels import scheduling
+from intarsia_runtime.kernels.experts import multiply_tiles
 from intarsia_runtime.kernels.formats import GROUP, Matrix
 from intarsia_runtime.kernels.language import Bytes, Float, Floats, Int, Ints
 from intarsia_runtime.kernels.library import Kernel, Library, parameters
@@ -71,21 +72,26 @@ class Program:
         out: Argument,
         is_short: bool = False,
     ) -> None:
-        parts = len(matrix) // 2 if finish is Finish.SWIGLU else len(matrix)
-        groups, bits = groups_and_bits(matrix)
+        product, parts, arguments = _product(matrix, finish, out)
         self.add(
-            multiply_short if is_short else PRODUCTS[bits],
+            multiply_short if is_short else product,
             rows,
             TASK_ROWS,
             parts,
             inputs=inputs,
             rows=rows,
-            groups=groups,
-            matrix=matrix.view(np.int8),
-            finish=finish,
-            out=out if finish <= Finish.ADD else None,
-            out_width=parts * GROUP,
-            out_records=None if finish <= Finish.ADD else out,
+            **arguments,
+        )
+
+    def multiply_experts(
+        self, inputs: str, tiles: str, num_tiles: str, matrices: Matrix, finish: Finish, out: str
+    ) -> None:
+        """`matrices` is [experts, blocks], and each tile (see `experts`) names its own."""
+        product, parts, arguments = _product(matrices[0], finish, out)
+        arguments |= {"matrix": matrices.view(np.int8), "expert_bytes": matrices[0].nbytes}
+        address = self._library.address(product.__name__)
+        self.add(
+            multiply_tiles, num_tiles, 1, parts, product=address, tiles=tiles, inputs=inputs, **arguments
         )
 
     def bind(self, values: Mapping[str, int | NDArray[Any]]) -> NDArray[np.int64]:
@@ -99,6 +105,21 @@ class Program:
         words = np.array([_as_word(values[name], self._kinds[name], name) for name in self._places], np.int64)
         self._table[self._targets] = words[self._sources]
         return self._table
+
+
+def _product(matrix: Matrix, finish: Finish, out: Argument) -> tuple[Kernel, int, dict[str, Argument]]:
+    """The kernel, its parts, and the arguments that do not describe the inputs."""
+    parts = len(matrix) // 2 if finish is Finish.SWIGLU else len(matrix)
+    groups, bits = groups_and_bits(matrix)
+    arguments: dict[str, Argument] = {
+        "groups": groups,
+        "matrix": matrix.view(np.int8),
+        "finish": finish,
+        "out": out if finish <= Finish.ADD else None,
+        "out_width": parts * GROUP,
+        "out_records": None if finish <= Finish.ADD else out,
+    }
+    return PRODUCTS[bits], parts, arguments
 
 
 def _check_call(

@@ -18,7 +18,7 @@ from intarsia.v1.common_pb2 import DETAIL_AUTO, DETAIL_LOW, Detail
 from intarsia.v1.vision_pb2 import ImageLayout
 from intarsia_runtime.checkpoints.checkpoint import Checkpoint
 from intarsia_runtime.checkpoints.generation_config import sampling_of
-from intarsia_runtime.models.layers import Attention, KvPages, Layer, RmsNorm
+from intarsia_runtime.models.layers import Attention, Experts, KvPages, Layer, RmsNorm
 
 CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
@@ -39,6 +39,11 @@ class DecoderSpec:
     tied_head: bool = False
     deepstack_layers: int = 0  # image features are added to the output of this many first layers
     pools: bool = False  # its head gives a vector as wide as the stream, and no logits
+    embedding_scale: float = 1  # multiplies a token's row of the table, and not an image's
+
+    @property
+    def has_experts(self) -> bool:
+        return any(isinstance(layer.mlp, Experts) for layer in self.layers)
 
     @property
     def num_outputs(self) -> int:
@@ -255,7 +260,7 @@ class DecoderFamily(Family):
         Names: `embed_tokens.weight`, `norm.weight`, `lm_head.weight` (unless tied), and under
         `layers.N.`: `input_layernorm.weight`, `post_attention_layernorm.weight`,
         `self_attn.{q,k,v,o}_proj.weight`, `self_attn.{q,k,v}_proj.bias`, `self_attn.{q,k}_norm.weight`
-        and `mlp.{gate,up,down}_proj.weight`. Matrices are [out, in].
+        and `mlp.{gate,up,down}_proj.weight`; `weights_of` has the rest. Matrices are [out, in].
         """
 
     def chat_template(self) -> str:

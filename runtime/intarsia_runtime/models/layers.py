@@ -91,9 +91,29 @@ class SwiGlu:
     inner_size: int
 
 
+@dataclass(frozen=True)
+class Experts:
+    """A router scores `count` MLPs for each token, and the best are summed, weighted by a softmax."""
+
+    count: int
+    num_active: int
+    expert: SwiGlu
+    renormalised: bool = True  # the softmax is over the active experts alone
+    has_shared: bool = False  # one more takes every token, weighted by the sigmoid of a score of its own
+
+    @property
+    def num_stored(self) -> int:
+        return self.count + self.has_shared
+
+    @property
+    def num_picks(self) -> int:
+        """How many experts a token passes."""
+        return self.num_active + self.has_shared
+
+
 # A mixer lets a token read earlier ones. Its `state` says what it keeps of them between steps.
 Mixer: TypeAlias = Attention | DeltaNet
-Mlp: TypeAlias = SwiGlu
+Mlp: TypeAlias = SwiGlu | Experts
 
 
 @dataclass(frozen=True)

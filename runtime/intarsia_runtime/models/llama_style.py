@@ -15,7 +15,7 @@ from intarsia.v1.vision_pb2 import ImageLayout
 from intarsia_runtime.checkpoints.checkpoint import Checkpoint, read_json
 from intarsia_runtime.checkpoints.vocabulary import read_tokenizer, special_tokens_in
 from intarsia_runtime.models.base import DecoderFamily, DecoderSpec, Rotary
-from intarsia_runtime.models.layers import Attention, Layer, RmsNorm, SwiGlu
+from intarsia_runtime.models.layers import Attention, Layer, Mlp, RmsNorm, SwiGlu
 
 # A config.json may leave out any value that equals its class's default. These are Llama's.
 LLAMA_DEFAULTS: Mapping[str, Any] = {
@@ -104,8 +104,11 @@ class LlamaStyleFamily(DecoderFamily):
             qkv_bias=self._layers_have("self_attn.q_proj.bias"),
             qk_norm=norm if self._layers_have("self_attn.q_norm.weight") else None,
         )
-        count: int = text["num_hidden_layers"]
-        return (Layer(norm, attention, norm, SwiGlu(text["intermediate_size"])),) * count
+        mlps = [self._mlp(text, index) for index in range(text["num_hidden_layers"])]
+        return tuple(Layer(norm, attention, norm, mlp) for mlp in mlps)
+
+    def _mlp(self, text: Mapping[str, Any], index: int) -> Mlp:
+        return SwiGlu(text["intermediate_size"])
 
     def _layers_have(self, name: str) -> bool:
         return f"{self._prefix}layers.0.{name}" in self.checkpoint.weight_map

@@ -48,7 +48,7 @@ def decoder_of(family):
     return {name: tensor.astype(np.float32).tobytes() for name, tensor in family.decoder_weights()}
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_vl_moe", "qwen", None])
+@pytest.mark.parametrize("model_type", ["llava_next", "qwen", None])
 def test_an_unknown_architecture_is_refused_with_the_supported_ones(folder, model_type):
     edit_config(folder, model_type=model_type, architectures=["Novel"])
     with pytest.raises(ConfigError, match=f"Novel.*{', '.join(MODEL_TYPES)}"):

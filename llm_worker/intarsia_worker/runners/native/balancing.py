@@ -14,33 +14,37 @@ from numpy.typing import NDArray
 
 Part = tuple[str, slice, NDArray[Any]]  # as `weight_parts` gives them
 
-_MLP_WEIGHTS = ("down", "gate_up", "mlp_norm")
-_MLP_PARTS = 4
+_PARTS = {"down": 1, "gate_up": 2}  # that one MLP has in each of its weights
 _MOST_FROM_MEDIAN = 16
 
 
 def balance_mlps(parts: Iterable[Part]) -> Iterator[Part]:
-    """The same parts. Those of a layer's MLP are held back until all have come."""
-    waiting: dict[str, list[Part]] = defaultdict(list)
+    """The same parts. Those of an MLP or an expert are held back until all have come, and its norm."""
+    norms: dict[str, NDArray[Any]] = {}
+    waiting: dict[str, dict[tuple[str, int], list[Part]]] = defaultdict(lambda: defaultdict(list))
     for part in parts:
-        layer, _, name = part[0].partition(".")
-        if name not in _MLP_WEIGHTS:
+        name, rows, tensor = part
+        layer, (owner, _, kind) = name.partition(".")[0], name.rpartition(".")
+        if kind in _PARTS:
+            waiting[layer][owner, rows.start // len(tensor) // _PARTS[kind]].append(part)
+        else:
             yield part
-            continue
-        waiting[layer].append(part)
-        if len(waiting[layer]) == _MLP_PARTS:
-            yield from _balance(*sorted(waiting.pop(layer), key=lambda part: (part[0], part[1].start)))
+        if kind == "mlp_norm":
+            norms[layer] = np.square(tensor, dtype=np.float32)
+        for key in [key for key, held in waiting[layer].items() if layer in norms and len(held) == 3]:
+            mlp = sorted(waiting[layer].pop(key), key=lambda part: (part[0], part[1].start))
+            yield from _balance(norms[layer], *mlp)
 
 
-def _balance(down: Part, gate: Part, up: Part, norm: Part) -> Iterator[Part]:
-    gains = np.square(norm[2], dtype=np.float32)
+def _balance(gains: NDArray[Any], down: Part, gate: Part, up: Part) -> Iterator[Part]:
+    """`gains` are the norm's, squared."""
     gate_sizes = np.sqrt(np.square(gate[2], dtype=np.float32) @ gains)
     ups, downs = up[2].astype(np.float32), down[2].astype(np.float32)
     inputs = gate_sizes * np.sqrt(np.einsum("oi,oi,i->o", ups, ups, gains))
     scales = np.sqrt(_relative(inputs) / _relative(np.sqrt(np.einsum("oi,oi->i", downs, downs))))
     ups /= scales[:, None]
     downs *= scales
-    yield from (norm, gate, (*up[:2], ups), (*down[:2], downs))
+    yield from (gate, (*up[:2], ups), (*down[:2], downs))
 
 
 def _relative(sizes: NDArray[Any]) -> NDArray[Any]:

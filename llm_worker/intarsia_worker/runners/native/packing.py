@@ -92,7 +92,10 @@ def _pack(
     groups = [groups_in(shape[0]) for shape in _spread_shapes(weight)]
     first = sum(groups[:part])
     # The blocks of a pair take turns, so that one task has both.
-    blocks = slice(part, None, 2) if weight.paired else slice(first, first + groups[part])
+    blocks = slice(first, first + groups[part])
+    if weight.paired:
+        pair = sum(groups[: part - part % 2])
+        blocks = slice(pair + part % 2, pair + 2 * groups[part], 2)
     if weight.head_size:
         tensor = spread_heads(tensor, weight.head_size, weight.head_axis)
     if name.endswith(_BIAS):

@@ -13,6 +13,7 @@ log = logging.getLogger(__name__)
 _INT4_BITS = {"embedding": 4, "head": 6, "qkv": 6, "out": 5, "gate_up": 4, "down": 4}
 # A delta net's rates are few, and an error in a decay compounds from token to token.
 _INT4_BITS |= {"gate": 5, "qkv_gate": 5, "rates": 8}
+_INT4_BITS["router"] = 8  # it is small too, and an error there changes a whole expert
 _MLP = ("gate_up", "down")
 _LAST_MLP_BITS = 6
 _MEAN_LAYER_BITS = 4.64  # with steps and scales that makes 4.8, as in llama.cpp's Q4_K_M
@@ -51,11 +52,15 @@ def matrix_bits(spec: DecoderSpec, precision: str) -> dict[str, int]:
     if spec.tied_head:
         del bits["embedding"]
     last = len(spec.layers) - 1
-    bits |= {f"{last}.{name}": _LAST_MLP_BITS for name in _MLP}
+
+    def mlp_of(index: int) -> list[str]:
+        return [name for name in sizes if name.startswith(f"{index}.") and name.endswith(_MLP)]
+
+    bits |= dict.fromkeys(mlp_of(last), _LAST_MLP_BITS)
     spare = sum((_MEAN_LAYER_BITS - bits[name]) * size for name, size in sizes.items() if name != "head")
     # What is left gives the other MLPs a fifth bit, from both ends inwards.
     for index in sorted(range(last), key=lambda index: min(index, last - index)):
-        names = [f"{index}.{name}" for name in _MLP]
+        names = mlp_of(index)
         spare -= sum(sizes[name] for name in names)
         if spare >= 0:
             bits |= dict.fromkeys(names, 5)

@@ -72,6 +72,7 @@ class NativeRunner(Runner):
             "query_scales": np.ascontiguousarray(batch.query_scales, np.float32),
             "logits": logits,
         }
+        values |= {name: count(tokens) for name, count in self._step.counts.items()}
         for name, (length, dtype) in self._step.buffers.items():
             values[name] = take(name, tokens, length, dtype)
         for name, function in (("cosines", np.cos), ("sines", np.sin)):
@@ -87,6 +88,8 @@ class NativeRunner(Runner):
         hidden = self._scratch.take("hidden", len(batch.token_ids), padded(size))
         hidden[:, :size] = embed(self._weights, batch.token_ids.clip(0, self._spec.vocab_size - 1))[:, :size]
         hidden[:, size:] = 0  # an earlier step may have left NaN
+        if self._spec.embedding_scale != 1:
+            hidden *= self._spec.embedding_scale
         if spliced:
             hidden[batch.splice_rows, :size] = batch.splice_values[:, :size]
         values: dict[str, int | NDArray[Any]] = {

@@ -1,6 +1,6 @@
 """One decoder step as a program of kernels. Strings name what `NativeRunner` supplies with each batch."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, assert_never
 
 import numpy as np
@@ -9,6 +9,15 @@ from numpy.typing import DTypeLike, NDArray
 from intarsia_runtime.backends import Unsupported
 from intarsia_runtime.kernels.attention import PagedKernels, rotate
 from intarsia_runtime.kernels.delta_net import EXTRA, TAPS, convolve, delta_rule, gate_records
+from intarsia_runtime.kernels.experts import (
+    MAX_EXPERTS,
+    TILE_INTS,
+    add_experts,
+    choose_experts,
+    gather_tiles,
+    most_tiles,
+    sort_picks,
+)
 from intarsia_runtime.kernels.formats import GROUP, RECORD_BYTES, groups_in, padded
 from intarsia_runtime.kernels.library import Library
 from intarsia_runtime.kernels.pages import MAX_HEAD_SIZE
@@ -16,7 +25,16 @@ from intarsia_runtime.kernels.products import Finish
 from intarsia_runtime.kernels.program import Argument, Program
 from intarsia_runtime.kernels.rows import add_rows, rms_norm
 from intarsia_runtime.models.base import DecoderSpec
-from intarsia_runtime.models.layers import Attention, DeltaNet, Mixer, Mlp, RmsNorm, SwiGlu, state_spans
+from intarsia_runtime.models.layers import (
+    Attention,
+    DeltaNet,
+    Experts,
+    Mixer,
+    Mlp,
+    RmsNorm,
+    SwiGlu,
+    state_spans,
+)
 
 _ROWS_PER_TASK = 8
 
@@ -33,6 +51,9 @@ def refuse_other_shapes(spec: DecoderSpec) -> None:
     for net in {layer.mixer for layer in spec.layers if isinstance(layer.mixer, DeltaNet)}:
         if net.num_taps != TAPS or net.head_size % GROUP or net.head_size > MAX_HEAD_SIZE:
             raise Unsupported(f"it has no delta net with {net.num_taps} taps and heads of {net.head_size}")
+    for experts in {layer.mlp for layer in spec.layers if isinstance(layer.mlp, Experts)}:
+        if not 0 < experts.num_active <= experts.count <= MAX_EXPERTS:
+            raise Unsupported(f"it cannot choose {experts.num_active} of {experts.count} experts")
 
 
 class Step:
@@ -52,6 +73,7 @@ class Step:
     ) -> None:
         self.program = Program(library)
         self.buffers: dict[str, tuple[int, DTypeLike]] = {}
+        self.counts: dict[str, Callable[[int], int]] = {}  # numbers that follow from that of the tokens
         self._spec, self._weights, self._pool = spec, weights, pool
         self._paged, self._page_sizes = paged, page_sizes(spec, paged)
         self._states, self._state_spans = states, state_spans(spec.layers)
@@ -73,6 +95,8 @@ class Step:
                 self._delta_net(part, index)
             case SwiGlu():
                 self._swiglu(part, index)
+            case Experts():
+                self._experts(part, index)
             case _:
                 assert_never(part)
 
@@ -173,6 +197,52 @@ class Step:
         inner = self._records("inner", mlp.inner_size)
         self._multiply("records", f"{index}.gate_up", Finish.SWIGLU, inner)
         self._multiply(inner, f"{index}.down", Finish.ADD, "hidden")
+
+    def _experts(self, experts: Experts, index: int) -> None:
+        program, each, width = self.program, experts.num_picks, padded(self._spec.hidden_size)
+        picks, tokens = (self._buffer(name, each, np.int32) for name in ("picks", "picked_tokens"))
+        chosen: dict[str, Argument] = {"picks": picks, "each": each}
+        shares, scores_width = self._buffer("shares", each, np.float32), padded(experts.count)
+        scores_width += GROUP * experts.has_shared
+        scores = self._buffer("scores", scores_width, np.float32)
+        self._multiply("records", f"{index}.router", Finish.STORE, scores)
+        program.add(
+            choose_experts,
+            "tokens",
+            _ROWS_PER_TASK,
+            **chosen,
+            scores=scores,
+            width=scores_width,
+            experts=experts.count,
+            active=experts.num_active,
+            renormalise=int(experts.renormalised),
+            factors=self._weights.get(f"{index}.expert_factors"),
+            shares=shares,
+        )
+        tiles, num_tiles = self._buffer("tiles", each * TILE_INTS, np.int32), f"tiles of {experts}"
+        self.counts[num_tiles] = lambda tokens: most_tiles(tokens * each, experts.num_stored)
+        order: dict[str, Argument] = {"rows": "tokens", "tokens": tokens, "tiles": tiles}
+        program.add(sort_picks, 1, 1, **chosen, **order, experts=experts.num_stored, num_tiles=num_tiles)
+        gathered = self._records("gathered", each * width)
+        program.add(
+            gather_tiles,
+            num_tiles,
+            _ROWS_PER_TASK,
+            **order,
+            records="records",
+            groups=width // GROUP,
+            out=gathered,
+        )
+        inner = self._records("inner", each * padded(experts.expert.inner_size))
+        results = self._buffer("results", each * width, np.float32)
+        for name, inputs, finish, out in (
+            ("gate_up", gathered, Finish.SWIGLU, inner),
+            ("down", inner, Finish.STORE, results),
+        ):
+            matrices = self._weights[f"{index}.experts.{name}"].reshape(experts.num_stored, -1)
+            program.multiply_experts(inputs, tiles, num_tiles, matrices, finish, out)
+        sums: dict[str, Argument] = {"results": results, "shares": shares, "width": width}
+        program.add(add_experts, "tokens", _ROWS_PER_TASK, **chosen, **sums, adds=1, out="hidden")
 
     def _add_image_features(self, index: int) -> None:
         self.program.add(

@@ -34,6 +34,8 @@ class OpenVinoRunner(Runner):
     def __init__(self, family: DecoderFamily, settings: Settings) -> None:
         if state_floats(family.decoder.layers):
             raise Unsupported(f"it cannot run the recurrent layers of {family.name}; use native or torch")
+        if family.decoder.has_experts:
+            raise Unsupported(f"it cannot run the experts of {family.name}; use native or torch")
         core = ov.Core()
         device = check_openvino_device(core, settings)
         on_cpu = device == "CPU"

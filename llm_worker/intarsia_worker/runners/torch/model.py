@@ -50,7 +50,7 @@ class PagedModel:
     def logits(self, batch: StepBatch) -> Tensor:
         """Any step, launched operation by operation."""
         spec = self.decoder.spec
-        hidden = self.embedding.index_select(0, upload(batch.token_ids, self.device))
+        hidden = self.decoder.embed(upload(batch.token_ids, self.device))
         deepstack: Sequence[Tensor] = ()
         if len(batch.splice_rows):
             rows = upload(batch.splice_rows, self.device).long()

@@ -42,7 +42,7 @@ class TorchRunner(Runner):
         self.static_decode: StaticDecode | None = None
         if profile.is_cpu:
             torch.set_num_threads(settings.threads or allowed_cores())
-        wants_graphs = settings.graphs and profile.has_graphs
+        wants_graphs = settings.graphs and profile.has_graphs and not spec.has_experts
         block_bytes = kv_block_bytes(spec, BLOCK_SIZE, dtype.itemsize)
         try:
             with torch.inference_mode(), profile.selected():

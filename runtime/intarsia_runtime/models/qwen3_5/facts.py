@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from intarsia.errors import ConfigError
 from intarsia.v1.vision_pb2 import ImageLayout
 from intarsia_runtime.models.base import Rotary
-from intarsia_runtime.models.layers import Attention, DeltaNet, Layer, Mixer, RmsNorm, SwiGlu
+from intarsia_runtime.models.layers import Attention, DeltaNet, Layer, Mixer, RmsNorm
 from intarsia_runtime.models.llama_style import LlamaStyleFamily
 from intarsia_runtime.models.qwen3_vl.facts import Qwen3VL
 from intarsia_runtime.models.text_only.facts import Llama
@@ -88,7 +88,7 @@ class _Decoder(LlamaStyleFamily):
         for fault, present in faults.items():
             if present:
                 raise ConfigError(f"the model in {self.checkpoint.folder} has {fault}: not supported")
-        return tuple(Layer(norm, mixers[kind], norm, SwiGlu(text["intermediate_size"])) for kind in kinds)
+        return tuple(Layer(norm, mixers[kind], norm, self._mlp(text, i)) for i, kind in enumerate(kinds))
 
     @staticmethod
     def _in_runs(name: str, tensor: NDArray[Any], rows: int) -> NDArray[Any]:
