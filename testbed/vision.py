@@ -135,7 +135,8 @@ async def running_service(redis_url, family="idefics3", **values):
     towers = [TowerThread(each, settings) for each in towers_of(tiny_family(family))]
     for tower in towers:
         await tower.open()
-    service = VisionService(tiny_family(family), settings, towers, embedder_of(tiny_family(family), towers))
+    embedder = embedder_of(tiny_family(family), towers, settings.cache_dir)
+    service = VisionService(tiny_family(family), settings, towers, embedder)
     running = RunningService(service, towers[0], tiny_family(family), settings)
     try:
         await running.channel.channel_ready()

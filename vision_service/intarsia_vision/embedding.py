@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import aclosing
+from pathlib import Path
 
 import numpy as np
 
@@ -90,9 +91,9 @@ class Embedder:
         return await asyncio.to_thread(list, map(self.family.finish, pooled)) if self.family.head else pooled
 
 
-def embedder_of(family: Family, towers: Sequence[TowerThread]) -> Embedder | None:
+def embedder_of(family: Family, towers: Sequence[TowerThread], cache_dir: Path) -> Embedder | None:
     """It reads the tokenizer and the head. The towers need not be open yet."""
     if not (isinstance(family, TextTowerFamily) and isinstance(tower := towers[-1].family, TextTower)):
         return None
     family.facts()
-    return Embedder(family, TextReader(family), TextBatcher(tower, towers[-1]))
+    return Embedder(family, TextReader(family, cache_dir), TextBatcher(tower, towers[-1]))

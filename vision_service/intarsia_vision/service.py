@@ -63,7 +63,7 @@ async def serve(settings: Settings) -> None:
     try:
         await asyncio.sleep(0)
         # These may load a tokenizer: better while the encoder opens than in the first call.
-        embedder = embedder_of(family, towers)
+        embedder = embedder_of(family, towers, settings.cache_dir)
         if isinstance(family, TowerFamily):
             family.plan_image(1, 1, DETAIL_LOW, 0)
         await asyncio.wait([opening, stopping], return_when=asyncio.FIRST_COMPLETED)

@@ -27,7 +27,9 @@ def prepare(settings: Settings, models: tuple[str, ...]) -> None:
 def _prepare_model(settings: Settings) -> None:
     from intarsia_runtime.models import load_family
     from intarsia_runtime.models.base import DecoderFamily
+    from intarsia_runtime.models.embedders import TextTowerFamily
     from intarsia_runtime.models.text_tower import towers_of
+    from intarsia_runtime.tokenizers.for_embedders import TextReader
     from intarsia_stack.progress import reporting_builds
 
     family = load_family(settings)
@@ -40,6 +42,8 @@ def _prepare_model(settings: Settings) -> None:
             click.echo(f"Encoder: {encoder.name} on {encoder.device}, {encoder.precision}")
             encoder.close()
             del encoder
+        if settings.encoders and isinstance(family, TextTowerFamily):
+            TextReader(family, settings.cache_dir)
         # A vLLM server holds its own decoder.
         if settings.workers and settings.backend != "vllm" and isinstance(family, DecoderFamily):
             from intarsia_worker.runners import open_runner

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
+from pathlib import Path
 
 import numpy as np
 from tokenizers import Encoding
@@ -10,6 +11,7 @@ from intarsia.errors import ConfigError, InvalidRequest, PromptTooLong
 from intarsia_runtime.checkpoints.vocabulary import open_tokenizer, special_tokens_in
 from intarsia_runtime.models.embedders import EmbedderFamily
 from intarsia_runtime.models.text_tower import Text
+from intarsia_runtime.tokenizers.mapped_merges import mapped_merges
 
 # A text with more characters than this for each token that fits is too long, and the rest is never read.
 MOST_CHARACTERS_PER_TOKEN = 100
@@ -19,10 +21,12 @@ _TEXTS_AT_ONCE = 64  # the library's results are large
 class TextReader:
     """Its methods block, and several threads may call them."""
 
-    def __init__(self, family: EmbedderFamily) -> None:
+    def __init__(self, family: EmbedderFamily, cache_dir: Path | None = None) -> None:
         folder, self._rules = family.checkpoint.folder, family.rules
         self._most_characters = self._rules.max_tokens * MOST_CHARACTERS_PER_TOKEN
-        self._backend = backend = open_tokenizer(folder)
+        # A model that pads every text to its limit has a low one.
+        self._merges = mapped_merges(family.checkpoint, cache_dir) if cache_dir and self._rules.pads else None
+        self._backend = backend = self._merges.unmerged if self._merges else open_tokenizer(folder)
         backend.encode_special_tokens = True
         named = {name: backend.token_to_id(text) for name, text in special_tokens_in(folder).items()}
         if self._rules.pads and named.get("pad_token") is None:
@@ -83,9 +87,9 @@ class TextReader:
             whole = texts[start : start + _TEXTS_AT_ONCE]
             parts = [text[: self._most_characters] for text in whole]
             parts = [part.lower() for part in parts] if self._rules.lowers else parts
-            encodings = self._backend.encode_batch_fast(parts, add_special_tokens=False)
-            for text, encoding in zip(whole, encodings, strict=True):
-                ids = encoding.ids
+            encode = self._backend.encode_batch if self._merges else self._backend.encode_batch_fast
+            for text, encoding in zip(whole, encode(parts, add_special_tokens=False), strict=True):
+                ids = self._merges.ids(encoding) if self._merges else encoding.ids
                 if not self._spellings.keys().isdisjoint(ids):
                     ids = [each for token in ids for each in self._spellings.get(token, [token])]
                 yield ids, len(text) <= self._most_characters
