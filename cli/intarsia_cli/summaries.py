@@ -11,6 +11,7 @@ from intarsia_pipelines.documents.options import Options as DocumentOptions
 
 SOME_FAILED_STATUS = 3
 FAILURES_SHOWN = 5
+SKIPPED_SHOWN = 100
 
 
 def run_batch(options: CatalogueOptions, settings: Settings) -> int:
@@ -54,8 +55,14 @@ def run_convert(options: DocumentOptions, settings: Settings) -> int:
                 say(f"{file.source}, page {page}: {note}")
     pages, num_failed = display.progress, sum(not file.path for file in files)
     num_faults, num_doubts = sum(len(file.faults) for file in files), sum(len(file.doubts) for file in files)
+    for name in pages.skipped[:SKIPPED_SHOWN]:
+        say(f"{name}: skipped: it is not a PDF, a picture, or a DOCX, PPTX, XLSX or HTML file")
+    if len(pages.skipped) > SKIPPED_SHOWN:
+        say(f"{len(pages.skipped) - SKIPPED_SHOWN:,} more files were skipped")
+    lost = [f"{num_failed:,} failed"] if num_failed or not pages.skipped else []
+    lost += [f"{len(pages.skipped):,} skipped"] if pages.skipped else []
     say(
-        f"Files in {options.out}: {len(files) - num_failed:,} converted, {num_failed:,} failed. "
+        f"Files in {options.out}: {len(files) - num_failed:,} converted, {', '.join(lost)}. "
         f"Pages: {pages.total:,} in all, {pages.total - pages.resumed:,} read in this run, "
         f"{num_faults:,} cut, looped or unreadable, {num_doubts:,} with marked doubts, "
         f"{sum(len(file.unchecked) for file in files):,} with no text layer to check against"

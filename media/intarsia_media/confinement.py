@@ -16,6 +16,11 @@ def confine(memory: int) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
 
 
+def end_in(seconds: float) -> None:
+    """Sets the alarm; 0 clears it."""
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+
+
 def reply(**fields: object) -> None:
     sys.stdout.buffer.write(json.dumps(fields).encode() + b"\n")
     sys.stdout.buffer.flush()

@@ -17,6 +17,7 @@ class Progress:
     pieces: int = 0
     cached_pieces: int = 0
     started: float | None = None  # by time.monotonic(), once a fleet is at work
+    skipped: list[str] = field(default_factory=list)  # files of a kind that `convert` does not read
 
 
 OnProgress = Callable[[Progress], object]

@@ -43,7 +43,7 @@ _SHOWN = (HardwareSettings, *FLEET_FLAGS, "workers", "encoders", "log_level")
 @click.option("--overwrite", is_flag=True, help="Replace edited files, and read anew what 0.2 read.")
 @click.option("--window", type=click.IntRange(min=1), help="Pages in flight. Default: 8 for a CPU worker.")
 def convert(settings: Settings, **given: Any) -> int:
-    """Turn PDFs, scans and photos of pages into Markdown.
+    """Turn PDFs, scans, photos of pages and office files into Markdown.
 
     INPUT is a file, a folder or a glob. Each file becomes OUT/<stem>.md. The same command resumes a run that
     was stopped, and later reads only what is new. The exit status is 3 if a file failed, or a page was cut,

@@ -10,14 +10,13 @@ import io
 import itertools
 import json
 import re
-import signal
 import sys
 from pathlib import Path
 from typing import Any
 
 import pypdfium2 as pdfium
 
-from intarsia_media.confinement import confine, reply
+from intarsia_media.confinement import confine, end_in, reply
 from intarsia_media.pdf_process.fonts import Fonts
 
 _MAX_CHARACTERS = 2**15  # of a page's text; a dense page has 10,000
@@ -130,7 +129,7 @@ def main() -> None:
     listener.setup(add_default=False)
     try:
         for request in itertools.chain([request], map(json.loads, requests)):  # noqa: B020
-            signal.setitimer(signal.ITIMER_REAL, seconds)
+            end_in(seconds)
             if file and "page" in request:
                 file.answer(request)
             else:
@@ -146,7 +145,7 @@ def main() -> None:
                     return reply(error=_PORTFOLIO)
                 file.document.init_forms()  # or filled-in fields stay blank
                 reply(pages=len(file.document))
-            signal.setitimer(signal.ITIMER_REAL, 0)
+            end_in(0)
     except pdfium.PdfiumError as error:
         locked = error.err_code in (pdfium.raw.FPDF_ERR_PASSWORD, pdfium.raw.FPDF_ERR_SECURITY)
         reply(error="the PDF needs a password" if locked else "the PDF is damaged, cut short or empty")

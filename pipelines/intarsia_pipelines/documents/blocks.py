@@ -51,6 +51,7 @@ class Block:
     hard: bool = False  # the words' places do not settle it, so a model should look
     marginal: bool = False  # it stands where a running head would, and is one if it repeats
     continues: bool = False  # a table that began on the page before
+    picture: str = ""  # a PNG in Base64, where there is no page to cut it from
 
     @property
     def text(self) -> str:

@@ -6,16 +6,17 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import nullcontext
 from functools import cache, partial
+from itertools import filterfalse
 from pathlib import Path
 
 from intarsia.errors import ConfigError, ImageError
 from intarsia.settings import Settings
 from intarsia.transport.offers import Offer, Offers
-from intarsia_media.page_reader import PageReader
 from intarsia_pipelines.documents.copying import copy_page
 from intarsia_pipelines.documents.documents import Document, find_documents
 from intarsia_pipelines.documents.keys import Keys
 from intarsia_pipelines.documents.model.feeder import PageFeeder
+from intarsia_pipelines.documents.office.reader import DocumentReader, is_office
 from intarsia_pipelines.documents.options import DEFAULT_MODEL, Options
 from intarsia_pipelines.documents.output.writer import Writer
 from intarsia_pipelines.documents.reading import WAITING, Reading
@@ -42,7 +43,9 @@ def page_model(offers: Offers, named: str = "") -> str:
     return offer.name if offer and offer.sees_images and not is_unfit else ""
 
 
-async def convert_file(options: Options, settings: Settings, fleet: Fleet, reader: PageReader) -> Converted:
+async def convert_file(
+    options: Options, settings: Settings, fleet: Fleet, reader: DocumentReader
+) -> Converted:
     """For a caller with an event loop, a fleet and a reader of its own. `options` name one file.
 
     Hard parts go to the fleet's `page_model`, and are marked if it has none.
@@ -84,7 +87,7 @@ class Conversion:
         self._fingerprint = cache(fingerprint)
         self._keys = Keys(journal, options, settings)
         with journal.transaction():
-            self._documents = find_documents(
+            self._documents, skipped = find_documents(
                 options, options.pages or settings.pdf_pages, count_pages, journal
             )
             if sum(map(self._keys.forget_replaced, self._documents)):
@@ -100,7 +103,7 @@ class Conversion:
         journal.stage(row for document in self._documents for row in self._keys.rows(document))
         self._whole: asyncio.Queue[Document | None] = asyncio.Queue()
         self._num_unread: Counter[str] = Counter()  # by document
-        self.progress = Progress(journal.num_rows, unit="pages")
+        self.progress = Progress(journal.num_rows, unit="pages", skipped=skipped)
         for entry in journal.entries():
             if entry.answers and self._is_stale(entry.answers[0]):
                 journal.forget_row(entry.key)
@@ -112,7 +115,7 @@ class Conversion:
                 self._num_unread[entry.row.image] += 1
         self.progress.resumed = self.progress.done
 
-    async def run(self, fleet: LazyFleet | None, reader: PageReader, emit: Emit[Converted]) -> None:
+    async def run(self, fleet: LazyFleet | None, reader: DocumentReader, emit: Emit[Converted]) -> None:
         """With no fleet, hard parts are written as their words give them, and marked."""
         for document in self._documents:
             if document.error or not self._num_unread[document.name]:
@@ -126,9 +129,11 @@ class Conversion:
             model and (model[0] != self._keys.model_settings or self._fingerprint() not in ("", model[1]))
         )
 
-    async def _read(self, fleet: LazyFleet | None, reader: PageReader) -> None:
+    async def _read(self, fleet: LazyFleet | None, reader: DocumentReader) -> None:
+        offices = (each for each in self._documents if self._num_unread[each.name] and is_office(each.path))
+        await _together(*(self._copy_offices(offices, reader) for _ in range(reader.width)))
         if self._options.reads_by_model:
-            if not fleet:
+            if not fleet and self.progress.done < self.progress.total:
                 raise ConfigError(
                     f"the server has no model that reads pages; serve {DEFAULT_MODEL}, or give --model"
                 )
@@ -144,7 +149,7 @@ class Conversion:
     def _unread(self) -> Iterator[Entry]:
         return (entry for entry in self._journal.entries() if not _is_read(entry))
 
-    async def _copy(self, entries: Iterator[Entry], reader: PageReader, has_model: bool) -> None:
+    async def _copy(self, entries: Iterator[Entry], reader: DocumentReader, has_model: bool) -> None:
         for entry in entries:
             try:
                 page = await reader.read(self._by_name[entry.row.image].unchanged_path(), entry.row.page or 1)
@@ -156,7 +161,20 @@ class Conversion:
                 count_row(self.progress, entry)
                 await self._on_read(entry)
 
-    async def _write(self, reader: PageReader, emit: Emit[Converted]) -> None:
+    async def _copy_offices(self, documents: Iterator[Document], reader: DocumentReader) -> None:
+        for document in documents:
+            self.progress.started = self.progress.started or time.monotonic()
+            try:
+                answers = await reader.read_office(document.unchanged_path())
+            except ImageError as error:
+                answers = [Answer(error=error.message)] * max(document.num_pages, 1)
+            for entry in filterfalse(_is_read, self._journal.entries(document.positions)):
+                entry.answers[0] = answers[max(entry.row.page - 1, 0)]
+                self._journal.record(entry.key, 0, entry.answers[0])
+                count_row(self.progress, entry)
+                await self._on_read(entry)
+
+    async def _write(self, reader: DocumentReader, emit: Emit[Converted]) -> None:
         writer = Writer(self._journal, reader, self._options, self._options.dpi or self._settings.pdf_dpi)
         while document := await self._whole.get():
             try:
@@ -182,7 +200,7 @@ class Conversion:
         return result
 
     def _feeder(
-        self, reader: PageReader, fingerprint: str, queue: Queue, offer: Offer, num_workers: int
+        self, reader: DocumentReader, fingerprint: str, queue: Queue, offer: Offer, num_workers: int
     ) -> tuple[Feeder, int]:
         if not offer.sees_images:
             raise ConfigError(f"{offer.name} reads no images, so it cannot convert pages")

@@ -47,7 +47,7 @@ def blocks_of(document: DoclingDocument, size: tuple[float, float]) -> Iterator[
         for each in (*captions, item):
             if isinstance(each, DocItem) and each.self_ref not in shown:
                 shown.add(each.self_ref)
-                yield from _blocks(each, document, _box(each, document, size))
+                yield from item_blocks(each, document, _box(each, document, size))
 
 
 def _box(item: DocItem, document: DoclingDocument, size: tuple[float, float]) -> Box:
@@ -59,7 +59,7 @@ def _box(item: DocItem, document: DoclingDocument, size: tuple[float, float]) ->
     return Box(box.l * x, box.t * y, box.r * x, box.b * y)
 
 
-def _blocks(item: DocItem, document: DoclingDocument, box: Box) -> Iterator[Block]:
+def item_blocks(item: DocItem, document: DoclingDocument, box: Box) -> Iterator[Block]:
     if isinstance(item, TextItem):
         block = Block(_KINDS.get(item.label.value, "text"), box, [Span(item.text)])
         block.marker = _BOXES.get(item.label.value, "")

@@ -10,9 +10,10 @@ from pathlib import Path
 
 from intarsia.errors import ImageError, InvalidRequest
 from intarsia_media.pages import parse_pages, select_pages
+from intarsia_pipelines.documents.office.reader import is_office
 from intarsia_pipelines.documents.options import Options
 from intarsia_pipelines.runs.files import hash_of, stamp_of
-from intarsia_pipelines.runs.folders import matching_rows
+from intarsia_pipelines.runs.folders import is_picture, matching_names
 from intarsia_pipelines.runs.journal import Journal
 from intarsia_pipelines.runs.rows import is_url
 
@@ -43,16 +44,24 @@ class Document:
 
 def find_documents(
     options: Options, page_ranges: str, count_pages: Callable[[Path], int], journal: Journal
-) -> list[Document]:
+) -> tuple[list[Document], list[str]]:
+    """And the names of the files that are of no kind which can be read."""
     if urls := list(filter(is_url, options.inputs)):
         raise InvalidRequest(f"{urls[0][:200]} is a URL; download it, and name the file")
-    out, found = options.out.resolve(), {}
-    for row in matching_rows(options.inputs):
-        path = Path(row.image).parent.resolve() / Path(row.image).name
-        if not (path.parent.parent == out and path.match(_OWN_PICTURE)):
-            found[path] = Document(row.image, path)
+    out, found, skipped = options.out.resolve(), {}, []
+    for name in matching_names(options.inputs):
+        path = Path(name).parent.resolve() / Path(name).name
+        if _is_own(path, out, journal):
+            continue
+        # Office keeps a lock, such as ~$letter.docx, beside a file that is open.
+        if is_picture(path, with_videos=False) or (is_office(path) and not path.name.startswith("~$")):
+            found[path] = Document(name, path)
+        else:
+            skipped.append(name)
     if not found:
-        raise InvalidRequest(f"{', '.join(options.inputs)[:200]} has no PDFs or images")
+        others = f"; skipped: {len(skipped):,}, such as {skipped[0]}" if skipped else ""
+        kinds = "PDFs or images, and no DOCX, PPTX, XLSX or HTML"
+        raise InvalidRequest(f"{', '.join(options.inputs)[:200]} has no {kinds}{others}")
     documents, position, ranges = list(found.values()), 1, parse_pages(page_ranges)
     for number, document in enumerate(documents, 1):
         document.number = number
@@ -63,9 +72,22 @@ def find_documents(
             document.error = error.message
         except OSError as error:
             document.error = f"cannot read it: {error.strerror}"
-        document.positions = range(position, position := position + len(document.pages))
     _name([document for document in documents if not document.error], journal)
-    return documents
+    inputs = {path.resolve() for path in found}
+    for document in documents:
+        if not document.error and (output := out / f"{document.name}.{options.to}") in inputs:
+            document.error = f"its output would replace the input {output}; choose another --out"
+            document.pages = []
+        document.positions = range(position, position := position + len(document.pages))
+    return documents, skipped
+
+
+def _is_own(path: Path, out: Path, journal: Journal) -> bool:
+    """Whether a conversion into `out` wrote it."""
+    if path.parent == out:
+        name = path.name.encode(errors="replace").decode()
+        return ".journal" in name or journal.get(f"written:{name}") is not None
+    return path.parent.parent == out and path.match(_OWN_PICTURE)
 
 
 def _survey(document: Document, count_pages: Callable[[Path], int], journal: Journal) -> int:

@@ -7,8 +7,8 @@ from functools import partial
 
 from intarsia.background import BackgroundLoop
 from intarsia.settings import Settings
-from intarsia_media.page_reader import PageReader
 from intarsia_pipelines.documents.conversion import JOURNAL_NAME, Conversion, page_model
+from intarsia_pipelines.documents.office.reader import DocumentReader
 from intarsia_pipelines.documents.options import DEFAULT_MODEL, Options
 from intarsia_pipelines.results import Converted, OnProgress
 from intarsia_pipelines.runs.blocking import results_of, wait_for
@@ -31,7 +31,7 @@ def convert_documents(
             log.warning("the server has no model for pages, such as %s; hard parts are marked", DEFAULT_MODEL)
     settings = settings.model_copy(update={"model": model or DEFAULT_MODEL})
     options.out.mkdir(parents=True, exist_ok=True)
-    with open_journal(options.out / JOURNAL_NAME) as journal, closing(PageReader(settings)) as reader:
+    with open_journal(options.out / JOURNAL_NAME) as journal, closing(DocumentReader(settings)) as reader:
         with closing(BackgroundLoop()) as loop:
             fingerprint = partial(fingerprint_of, settings)
             conversion = Conversion(

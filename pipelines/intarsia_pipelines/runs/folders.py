@@ -28,6 +28,12 @@ def matching_rows(patterns: Iterable[str], with_videos: bool = False) -> Iterato
     return _rows((name for pattern in patterns for name in _matches(pattern)), Path(), with_videos)
 
 
+def matching_names(patterns: Iterable[str]) -> list[str]:
+    """Of every kind of file, in the order of `matching_rows`."""
+    names = {name for pattern in patterns for name in _matches(pattern)}
+    return sorted(names, key=lambda name: (_rank(name), os.fsencode(name)))
+
+
 def is_picture(path: Path, with_videos: bool = True) -> bool:
     if path.suffix or not path.is_file():
         return path.suffix.lower() in (FILE_SUFFIXES if with_videos else FILE_SUFFIXES - VIDEO_SUFFIXES)
@@ -78,6 +84,10 @@ def walk(
         log.warning("skipped %s, which you may not read", folder)
 
 
+def _rank(name: str) -> bytes:
+    return os.fsencode(re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name.casefold()))
+
+
 def _rows(names: Iterable[str], folder: Path, with_videos: bool) -> Iterator[Row]:
     """In the order of a file manager: 2.jpg before 10.jpg. Sorted on disk, since a folder may be huge."""
     num_skipped, example = 0, ""
@@ -85,8 +95,7 @@ def _rows(names: Iterable[str], folder: Path, with_videos: bool) -> Iterator[Row
         database.execute("CREATE TABLE files (rank BLOB, name BLOB, PRIMARY KEY (rank, name)) WITHOUT ROWID")
         for name in names:
             if is_picture(folder / name, with_videos):
-                rank = re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name.casefold())
-                database.execute("REPLACE INTO files VALUES (?, ?)", (os.fsencode(rank), os.fsencode(name)))
+                database.execute("REPLACE INTO files VALUES (?, ?)", (_rank(name), os.fsencode(name)))
             elif ".journal" not in name:
                 num_skipped, example = num_skipped + 1, example or name
         if num_skipped:

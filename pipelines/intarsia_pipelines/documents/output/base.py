@@ -1,5 +1,8 @@
 """What the formats share."""
 
+import base64
+import hashlib
+import io
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -38,18 +41,20 @@ class Format(ABC):
     def finish(self) -> None:
         return
 
-    def _keep(self, block: Block, sheet: Sheet, image: Image.Image) -> tuple[Path, tuple[int, int]]:
-        picture = crop(block, sheet, image)
-        name = f"page-{sheet.number}-at-{round(block.box.left)}-{round(block.box.top)}.png"
-        return self._target.keep(picture, name), picture.size
+    def _keep(self, block: Block, sheet: Sheet, picture: Image.Image) -> Path:
+        corner = f"{round(block.box.left)}-{round(block.box.top)}"
+        place = hashlib.sha256(block.picture.encode()).hexdigest()[:12] if block.picture else corner
+        return self._target.keep(picture, f"page-{sheet.number}-at-{place}.png")
 
 
 def shares_of(block: Block, sheet: Sheet) -> doctags.Box:
     return doctags.Box(*(edge / side for edge, side in zip(block.box, tuple(sheet.size) * 2, strict=True)))
 
 
-def crop(block: Block, sheet: Sheet, image: Image.Image) -> Image.Image:
-    return image.crop(shares_of(block, sheet).grown(0).pixels(image.size))
+def picture_of(block: Block, sheet: Sheet, image: Image.Image | None) -> Image.Image | None:
+    if block.picture:
+        return Image.open(io.BytesIO(base64.b64decode(block.picture)), formats=["PNG"])
+    return image and image.crop(shares_of(block, sheet).grown(0).pixels(image.size))
 
 
 def is_safe(link: str) -> bool:

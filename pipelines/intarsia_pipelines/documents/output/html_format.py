@@ -13,7 +13,8 @@ from PIL import Image
 from intarsia_pipelines.documents import blocks as styles
 from intarsia_pipelines.documents.blocks import UNSURE, Block, Span
 from intarsia_pipelines.documents.model.pages import encoded
-from intarsia_pipelines.documents.output.base import Format, Target, crop, is_safe
+from intarsia_pipelines.documents.office.reader import is_office
+from intarsia_pipelines.documents.output.base import Format, Target, is_safe, picture_of
 from intarsia_pipelines.documents.output.sheets import Sheet
 
 SHOWN_SIDE = 1600  # pixels of a page
@@ -64,9 +65,11 @@ class Html(Format):
             image.thumbnail((SHOWN_SIDE, SHOWN_SIDE))
             picture = _image(image, "JPEG", f"Page {number}")
             shown = f'<label><input type="checkbox"> Enlarge{picture}</label>'
+        aside = (
+            "" if is_office(self._target.document.path) else f"<aside><h2>Page {number}</h2>{shown}</aside>"
+        )
         self._file.write(
-            f'<section id="page-{number}"><aside><h2>Page {number}</h2>{shown}</aside>\n'
-            f"<article>{''.join(parts)}</article></section>\n"
+            f'<section id="page-{number}">{aside}\n<article>{"".join(parts)}</article></section>\n'
         )
 
     def finish(self) -> None:
@@ -89,9 +92,8 @@ class Html(Format):
             case "table":
                 return _scrolling(_table(block))
             case "picture":
-                return (
-                    f"<figure>{_image(crop(block, sheet, image), 'PNG', 'Picture')}</figure>" if image else ""
-                )
+                picture = picture_of(block, sheet, image)
+                return f"<figure>{_image(picture, 'PNG', 'Picture')}</figure>" if picture else ""
             case "code":
                 return f"<pre><code>{escape(block.text)}</code></pre>"
             case "formula":

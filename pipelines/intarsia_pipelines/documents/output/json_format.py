@@ -25,7 +25,7 @@ from docling_core.types.doc.labels import DocItemLabel
 from PIL import Image
 
 from intarsia_pipelines.documents.blocks import LOWERED, RAISED, STRUCK, TICKED, UNSURE, UNTICKED, Block, Span
-from intarsia_pipelines.documents.output.base import Format, Target, is_safe
+from intarsia_pipelines.documents.output.base import Format, Target, is_safe, picture_of
 from intarsia_pipelines.documents.output.sheets import NOWHERE, Sheet
 
 _LABELS = {
@@ -80,8 +80,8 @@ class Json(Format):
                 return self._table
             case "picture":
                 kept = None
-                if image:
-                    path, (width, height) = self._keep(block, sheet, image)
+                if picture := picture_of(block, sheet, image):
+                    path, (width, height) = self._keep(block, sheet, picture), picture.size
                     kept = ImageRef(
                         mimetype="image/png", dpi=72, size=Size(width=width, height=height), uri=path
                     )

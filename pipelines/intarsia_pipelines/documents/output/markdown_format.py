@@ -9,7 +9,7 @@ from PIL import Image
 
 from intarsia_pipelines.documents import blocks as styles
 from intarsia_pipelines.documents.blocks import TICKED, UNSURE, UNTICKED, Block, Span
-from intarsia_pipelines.documents.output.base import Format, Target, is_safe
+from intarsia_pipelines.documents.output.base import Format, Target, is_safe, picture_of
 from intarsia_pipelines.documents.output.sheets import Sheet, is_aside, mark
 
 DOUBT = "[?]"
@@ -80,7 +80,8 @@ class Markdown(Format):
                     else ""
                 )
             case "picture":
-                return f"![Image]({quote(str(self._keep(block, sheet, image)[0]))})" if image else ""
+                picture = picture_of(block, sheet, image)
+                return f"![Image]({quote(str(self._keep(block, sheet, picture)))})" if picture else ""
             case "code":
                 fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", block.text))])
                 return f"{fence}{block.marker}\n{block.text}\n{fence}"

@@ -13,6 +13,7 @@ from intarsia_media.page_reader import PageReader
 from intarsia_media.words import PageWords
 from intarsia_pipelines.documents.documents import Document
 from intarsia_pipelines.documents.model.doctags import paragraphs, plain
+from intarsia_pipelines.documents.office.reader import is_office
 from intarsia_pipelines.documents.options import Options
 from intarsia_pipelines.documents.output.base import Format, Target
 from intarsia_pipelines.documents.output.pictures import Pictures
@@ -95,6 +96,8 @@ class Writer:
 
     async def _image(self, document: Document, sheet: Sheet) -> Image.Image | None:
         reading = sheet.reading
+        if is_office(document.path):
+            return None
         try:
             path = document.unchanged_path()
             if reading.points:
