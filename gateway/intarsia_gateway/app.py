@@ -16,6 +16,7 @@ from intarsia.wire.statuses import CLIENT_LEFT, HttpError, as_public
 from intarsia_gateway import call_routes, job_routes, operations, queue_routes
 from intarsia_gateway.anthropic import routes as anthropic_routes
 from intarsia_gateway.context import Gateway
+from intarsia_gateway.documents import routes as document_routes
 from intarsia_gateway.http.authentication import Callers
 from intarsia_gateway.http.job_replies import JobReply
 from intarsia_gateway.http.json_output import error_response
@@ -31,6 +32,7 @@ TABLES = [
     openai_routes.TABLE,
     ollama_routes.TABLE,
     anthropic_routes.TABLE,
+    document_routes.TABLE,
     job_routes.TABLE,
     queue_routes.TABLE,
     call_routes.TABLE,

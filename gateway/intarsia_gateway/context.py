@@ -19,6 +19,7 @@ from intarsia_gateway.storage.kept_uploads import KeptUploads
 
 if TYPE_CHECKING:
     from intarsia.client.embedders import Embedders
+    from intarsia_gateway.documents.converters import Converters
 
 
 class Gateway:
@@ -42,7 +43,15 @@ class Gateway:
 
         return Embedders(self.settings, self.redis, self.queue)
 
+    @cached_property
+    def converters(self) -> "Converters":
+        from intarsia_gateway.documents.converters import Converters  # here, since it loads Pillow
+
+        return Converters(self.settings)
+
     async def close(self) -> None:
+        if "converters" in vars(self):
+            self.converters.close()
         if "embedders" in vars(self):
             await self.embedders.aclose()
         await self.queue.close()

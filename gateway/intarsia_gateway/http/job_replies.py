@@ -41,7 +41,7 @@ class JobReply(Response, ABC):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._asgi, self._send = (scope, receive, send), send
-        relay, left = asyncio.create_task(self._relay()), asyncio.create_task(_client_left(receive))
+        relay, left = asyncio.create_task(self._relay()), asyncio.create_task(client_left(receive))
         try:
             try:
                 await self._supervise(relay, left)
@@ -227,6 +227,6 @@ class DetachedStream(StreamedReply):
         await self._keep_alive()
 
 
-async def _client_left(receive: Receive) -> None:
+async def client_left(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

@@ -1,0 +1,1 @@
+"""`intarsia convert` as a service."""
