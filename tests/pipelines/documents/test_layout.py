@@ -128,6 +128,16 @@ def test_an_address_beside_a_list_of_dates_is_no_part_of_it():
     assert second.rows() == [["Issued:", "3 May"], ["Due:", "9 June"]]
 
 
+def test_wide_spaces_between_sentences_make_no_table():
+    runs = [
+        (PROSE, 50, 200),
+        ("So It Went On All Day", 320, 200),
+        (f"{PROSE}.", 50, 212),
+        ("It Was A Very Good Year", 327, 212),
+    ]
+    assert [block.kind for block in lay_out(page_of(*runs))] == ["text"]
+
+
 def test_a_row_that_heads_a_group_does_not_end_its_table():
     def row(y, *texts):
         return [(text, 50 + 50 * column, y) for column, text in enumerate(texts)]

@@ -24,7 +24,7 @@ from intarsia_pipelines.documents.layout.spans import line_spans, shift_of
 
 _RELATION = re.compile("[=≠≈≡≤≥<>∝∼→⇒⇔∈⊂⊆∫∑∏]")
 _TALL = re.compile(
-    "[∫∬∮∑∏√⋃⋂\u239b-\u23b3\u0300-\u036f\u20d7ˆ˜¯˙\ufffd\ue000-\uf8ff]"
+    "[∫∬∮∑∏√⋃⋂\u239b-\u23b3\u0305\u0306\u0309-\u036fˆ˜¯˙\ufffd\ue000-\uf8ff]"
 )  # or not to be read from the layer
 _OPERATORS = ("∫", "∑", "∏")
 _LARGE = re.compile("[∫∬∮∑∏⋃⋂\u239b-\u23b3]")
@@ -32,6 +32,10 @@ _FUNCTIONS = "mod|sin|cos|tan|cot|sinh|cosh|tanh|log|ln|exp|lim|max|min|arg|det|
 _PLAIN_WORD = re.compile(rf"(?!(?:{_FUNCTIONS})\b)[^\W\d_]{{3,}}")
 _NUMBER = re.compile(r"\((?:[A-Z]\.?)?\d+(?:\.\d+)*[a-z]?\)")
 _GREEK = re.compile(r"GREEK (SMALL|CAPITAL) LETTER (\w+)")
+_ACCENTS = dict(
+    zip("\u0302\u0303\u0304\u0307\u0308\u20d7", ("hat", "tilde", "bar", "dot", "ddot", "vec"), strict=True)
+)
+_ACCENTED = re.compile(rf"(\\[a-zA-Z]+ |\w)([{''.join(_ACCENTS)}])")
 _LATIN_LOOKING = frozenset("ΑΒΕΖΗΙΚΜΝΟΡΤΧο")
 _COMMANDS = {
     **{character: f"\\{character}" for character in "{}%&#$_"},
@@ -63,7 +67,7 @@ def fraction(above: Run, below: Run, bar: Box, beside: Token) -> Token:
     """One token, on the line of the token beside it."""
 
     def spelt(run: Run) -> str:
-        text = "".join("^" * ("^" in span.style) + span.text for span in line_spans(run))
+        text = "".join(re.sub("[^_^]", "", span.style) + span.text for span in line_spans(run))
         return text if text.isalnum() else f"({text})"
 
     text, box = f"{spelt(above)}/{spelt(below)}", around([*above.tokens, *below.tokens])
@@ -227,18 +231,19 @@ def _has_relation(lines: Sequence[Run]) -> bool:
 
 
 def _spelt(token: Token) -> str:
-    text = "".join(
-        map(
-            _command,
-            token.text if re.search("[′¹²³]", token.text) else unicodedata.normalize("NFKC", token.text),
-        )
-    )
+    text = "".join(map(_command, re.sub(r"[^\W\d]", _decomposed, token.text)))
+    text = _ACCENTED.sub(lambda found: f"\\{_ACCENTS[found[2]]}{{{found[1].strip()}}}", text)
     if re.fullmatch(_FUNCTIONS, text):
         return r"\bmod " if text == "mod" else f"\\{text} "
     if token.word.bold and token.text.isalpha():
         return rf"\mathbf{{{text}}}"
     is_word = not (token.word.math or token.word.italic) and token.text.isalpha() and len(token.text) > 1
     return rf"\text{{{text}}}" if is_word and token.text.isascii() else text
+
+
+def _decomposed(letter: re.Match[str]) -> str:
+    """Without its style, and with its accent apart."""
+    return unicodedata.normalize("NFKD", letter[0]) if letter[0].isalpha() else letter[0]
 
 
 def _command(character: str) -> str:

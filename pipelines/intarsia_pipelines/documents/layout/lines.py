@@ -13,7 +13,7 @@ from intarsia_pipelines.documents.blocks import Block
 
 ASCENT, DESCENT = 0.75, 0.2  # ems; fonts' own boxes differ too much to compare
 SPACE = 0.12  # ems: a narrower gap is kerning
-BULLETS = "•◦▪▫■●○‣⁃∙·►▸▶➢➤❖◆◇✓✔–—*-"
+BULLETS = "。•◦▪▫■●○‣⁃∙·►▸▶➢➤❖◆◇✓✔–—*-"
 BOXES = "☐☑☒□"
 NUMBERING = re.compile(
     r"\(?(?:\d{1,3}|[a-zA-Z]|[ivx]{2,5}|[IVX]{2,5})\)|(?:\d{1,3}|[a-z]|[ivx]{2,5})\.|\[\d{1,3}\]"

@@ -274,7 +274,9 @@ class Column:
             line, above = lines[start], lines[start - 1]
             is_apart = not start or line.baseline - above.baseline > 1.5 * line.size
             return end if is_apart and not is_plain and len(line.tokens) > 1 else start
-        num_signs = sum(len(re.findall(r"[(){}=\[\]]", line.text)) for line in lines[start:end])
+        num_signs = sum(
+            len(re.findall(r"[(){}=\[\]]|^(?:def|return|elif)\b", line.text)) for line in lines[start:end]
+        )
         return start if is_plain and num_signs < end - start else end
 
     def _is_inside_code(self, start: int, at: int) -> bool:

@@ -68,7 +68,8 @@ def _continues(row: list[Line], line: Line, is_close: bool, is_banded: bool, is_
     gap = (line.run.top - last.run.bottom) / line.run.size
     if line.amounts & amounts or (line.amounts & filled and len(line.parts) > 1):
         return False
-    if line.run.tokens[0].word.angle:
+    is_labelled = all(len(each.parts) > 1 and each.parts[0][2].text.endswith(":") for each in (last, line))
+    if is_labelled or line.run.tokens[0].word.angle:
         return False
     has_spans = any(end > first for each in row for first, end, _ in each.parts)
     if is_first and (has_spans or (len(line.parts) > len(filled) > 0 and 0 not in filled)):

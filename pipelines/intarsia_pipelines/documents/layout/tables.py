@@ -137,7 +137,7 @@ def unruled_table(lines: Sequence[Run], rules: Sequence[Box], style: Style) -> B
     """None, if they have no columns."""
     chunks = [chunks_of(line, rules) for line in lines]
     strips = _strips(chunks)
-    if len(strips) < 2:
+    if len(strips) < 2 or _is_loose_prose(chunks):
         return None
     box = around(lines)
     level = [rule for rule in rules if rule.width > rule.height and overlap(rule, box) > 0]
@@ -189,12 +189,6 @@ def is_convincing(table: Block, tokens: Sequence[Token]) -> bool:
     full = [row for row in rows if sum(map(bool, row)) > 1]
     if all(len(row[0]) == 1 and is_marker(row[0]) and len(row) == 2 for row in rows):
         return False
-    lefts = [cell.box.left for cell in table.cells if cell.column == 1 and cell.box]
-    if (
-        all(len(text.split()) > 4 for row in full for text in row)
-        and max(lefts, default=0) - min(lefts, default=0) > 1
-    ):
-        return False  # prose, whose wide spaces between sentences happen to meet
     if len(full) < 2 or (
         all(_SECTION_NUMBER.fullmatch(row[0]) and len(row) == 2 for row in rows) and len(rows) < 3
     ):
@@ -219,6 +213,24 @@ def is_convincing(table: Block, tokens: Sequence[Token]) -> bool:
     ]
     num_back = sum(after < before for before, after in pairwise(order))
     return num_back <= (len(rows) - 1) // 6 or (has_amounts and is_dense and len(full) > 0.6 * len(rows))
+
+
+def _is_loose_prose(chunks: Sequence[list[Run]]) -> bool:
+    """Whether the gaps are only wide spaces: they are short, and what follows them does not line up."""
+    pairs = [pair for parts in chunks for pair in pairwise(parts)]
+    if len(pairs) > 200 or sum(is_number(part.text) for _, part in pairs) > len(pairs) / 3:
+        return False
+    slack = 3 if is_scanned(pairs[0][1].tokens) else 0.7  # points
+
+    def lines_up(part: Run) -> bool:
+        others = (other for _, other in pairs if other is not part)
+        return any(
+            min(abs(part.left - each.left), abs(part.left + part.right - each.left - each.right) / 2) < slack
+            for each in others
+        )
+
+    num_loose = sum(part.left - before.right < 3 * part.size and not lines_up(part) for before, part in pairs)
+    return num_loose > 0.6 * len(pairs)
 
 
 def _are_flush(one: Run, other: Run) -> bool:
