@@ -18,7 +18,7 @@ PROMPT = "Read the receipt. Give the store name, the date and the total as JSON.
 SCHEMA = {
     "type": "object",
     "properties": {
-        "store": {"type": "string", "maxLength": 40, "description": "What is the name of the store?"},
+        "store": {"type": "string", "description": "What is the name of the store?"},
         "date": {"type": "string", "format": "date", "description": "What is the date?"},
         "total": {"type": "number", "description": "What is the total?"},
     },
@@ -33,6 +33,7 @@ STYLES = {
         lambda amount: f"{amount:,.2f}".translate(str.maketrans(",.", ".,")),
     ),
 }
+ADDRESSES = {"iso": "Mill Lane, Leeds", "us": "Alder St, Dayton, OH 45402", "de": "Lindenweg, Kassel"}
 NAMES = ["Maple", "Harbour", "Juniper", "Copper", "Willow", "Summit", "Lantern", "Orchard"]
 TRADES = ["Market", "Bakery", "Cafe", "Grocery", "Deli"]
 GOODS = ["Coffee", "Bread", "Apples", "Milk", "Cheese", "Tea", "Rice", "Soap", "Eggs", "Honey"]
@@ -51,7 +52,8 @@ def draw_receipt(rng, style="iso"):
     slip = Image.new("RGB", SIZE, (250, 248, rng.randint(235, 250)))
     pen, font = ImageDraw.Draw(slip), ImageFont.load_default(rng.randint(20, 24))
     pen.text((200, 40), store, "black", ImageFont.load_default(32), anchor="mt")
-    pen.text((200, 90), f"Date: {date:{date_format}}", "black", font, anchor="mt")
+    pen.text((200, 76), ADDRESSES[style], "black", ImageFont.load_default(17), anchor="mt")
+    pen.text((200, 104), f"Date: {date:{date_format}}", "black", font, anchor="mt")
     top = 135
     for group in (items, sums):
         pen.line((40, top, 360, top), "grey")
@@ -74,12 +76,12 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--count", type=int, default=12)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--style", choices=STYLES, default="iso")
+    parser.add_argument("--style", choices=STYLES, help="Default: each in turn")
     arguments, flags = parser.parse_known_args()
     folder, rng, truths = arguments.folder, random.Random(arguments.seed), {}
     (folder / "receipts").mkdir(parents=True, exist_ok=True)
     for number in range(1, arguments.count + 1):
-        image, truths[f"{number}.jpg"] = draw_receipt(rng, arguments.style)
+        image, truths[f"{number}.jpg"] = draw_receipt(rng, arguments.style or [*STYLES][number % len(STYLES)])
         image.save(folder / "receipts" / f"{number}.jpg", quality=85)
     (folder / "receipt.json").write_text(json.dumps(SCHEMA, indent=2))
     out = folder / "receipts.jsonl"

@@ -29,6 +29,8 @@ from intarsia_pipelines.catalogues.values import Converter
 
 SHRINKAGE = 0.5  # made-up forms are plainer than real ones, so no sign may count for too much
 STEPS = 2000
+# Real forms often lack these, so the other signs must do without them too.
+OFTEN_LACKING = ("sender: in a domain", "sender: repeated", "greatest sum", "less than a sum")
 
 
 class Case:
@@ -65,6 +67,7 @@ async def cases_of(folders, asker, reader, pages):
 def fitted(cases):
     """The weights under which the right spans, or else none, are likeliest."""
     asked = [(case, *pair) for case in cases for pair in zip(case.fields, case.signs, strict=True)]
+    asked += [(case, field, bare) for case, field, spans in asked if (bare := _without_some(spans)) != spans]
     names = sorted({name for *_, spans in asked for signs in spans.values() for name in signs})
     rows, groups, wanted = [], [], []
     for group, (case, field, spans) in enumerate(asked):
@@ -83,6 +86,13 @@ def fitted(cases):
         have, want = (each / np.bincount(groups, each)[groups] for each in (odds, odds * wanted))
         weights += (rows.T @ (want - have) - SHRINKAGE * weights) / len(asked)
     return dict(zip(names, weights.round(2).tolist(), strict=True))
+
+
+def _without_some(spans):
+    return {
+        span: {name: sign * (not name.endswith(OFTEN_LACKING)) for name, sign in signs.items()}
+        for span, signs in spans.items()
+    }
 
 
 def mark(cases):

@@ -14,8 +14,8 @@ from PIL import Image
 from playwright.sync_api import sync_playwright
 
 with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
-    command = [sys.executable, "-m", "benchmarks.batch_receipts", folder, "--count=4", "--style=us"]
-    subprocess.run([*command, "--per-field", *sys.argv[1:]], check=True, cwd=Path(__file__).parents[2])
+    command = [sys.executable, "-m", "benchmarks.batch_receipts", folder, "--count=4"]
+    subprocess.run([*command, *sys.argv[1:]], check=True, cwd=Path(__file__).parents[2])
     flags = ["--disable-background-networking", "--disable-component-update"]
     browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
     page = browser.new_page(viewport={"width": 1250, "height": 400})

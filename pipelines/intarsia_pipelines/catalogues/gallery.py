@@ -78,8 +78,8 @@ class Gallery:
                         row = self._row(entry, path.parent) | {"pictures": [each[:3] for each in pages]}
                         # With no "<", no text can end the element.
                         file.write(json.dumps(row, ensure_ascii=False).replace("<", r"\u003c") + "\n")
-                        for page, _, _, data in pages:
-                            name = f"picture-{entry.position}-{page}"
+                        for number, _, _, data in pages:
+                            name = f"picture-{entry.position}-{number}"
                             pictures.write(f'<script id="{name}" type="text/plain">{data}</script>\n')
                 file.write(f"</script>\n<script>{script}</script>\n")
                 pictures.seek(0)

@@ -12,6 +12,7 @@ from intarsia_pipelines.catalogues.questions import Questions
 from intarsia_pipelines.runs.journal import Entry
 
 _MAX_NAME = 50
+_RESERVED = ("History",)  # Excel allows no such sheet
 
 
 def item_sheets(questions: Questions, entries: Callable[[], Iterable[Entry]]) -> list[Sheet]:
@@ -29,7 +30,9 @@ def item_sheets(questions: Questions, entries: Callable[[], Iterable[Entry]]) ->
     for field in (field for field in questions.fields if field.has_objects):
         own = [column.path[-1] for column in field.columns]
         columns = [_unused("row", own), _unused("image", own), *own]
-        name = _unused(re.sub(r"[^\w.-]+", "_", field.name)[:_MAX_NAME], [sheet.name for sheet in sheets])
+        name = _unused(
+            re.sub(r"[^\w.-]+", "_", field.name)[:_MAX_NAME], [*_RESERVED, *(sheet.name for sheet in sheets)]
+        )
         sheets.append(Sheet(name, columns, records(field, columns)))
     return sheets
 

@@ -8,11 +8,13 @@ from contextlib import closing
 
 import openpyxl
 import pytest
+from PIL import Image
 
 from intarsia.errors import ConfigError
 from intarsia.jobs.results import Choice
 from intarsia_media.page_reader import PageReader
 from intarsia_media.words import Box, PageWords
+from intarsia_pipelines.catalogues.copying.copier import Copier
 from intarsia_pipelines.catalogues.copying.document import read_document
 from intarsia_pipelines.catalogues.copying.finder import Finder
 from intarsia_pipelines.catalogues.copying.habits import habits_of
@@ -24,7 +26,7 @@ from intarsia_pipelines.catalogues.fields import fields_of
 from intarsia_pipelines.catalogues.found import Found
 from intarsia_pipelines.catalogues.printed import Conventions, Unclear
 from tests.cli.commands import run
-from tests.pipelines.catalogues.batch_inputs import SETTINGS, form_pdf, records
+from tests.pipelines.catalogues.batch_inputs import SETTINGS, form_pdf, options_for, records
 from tests.pipelines.catalogues.test_batch_command import batch  # noqa: F401
 
 TEXT, NUMBER, DATE = {"type": "string"}, {"type": "number"}, {"type": "string", "format": "date"}
@@ -194,7 +196,7 @@ def test_a_list_gets_a_sheet_and_a_second_csv_and_a_broken_file_fails_alone(batc
 
 
 @pytest.mark.slow
-def test_the_default_model_copies_a_foreign_form_with_no_flag(tmp_path):
+def test_a_real_model_copies_a_foreign_form(tmp_path):
     form = "Velto Design B.V.\nwww.velto.example\n\nFactuurnummer: 2022-771\n"
     form += "Factuur datum|Vervaldatum\n8-9-2022|22-9-2022"
     (tmp_path / "a.pdf").write_bytes(
@@ -202,7 +204,30 @@ def test_the_default_model_copies_a_foreign_form_with_no_flag(tmp_path):
     )
     fields = {"vendor": TEXT, "invoice_number": TEXT, "invoice_date": DATE, "total": NUMBER, "iban": TEXT}
     (tmp_path / "s.json").write_text(json.dumps({"properties": fields}))
-    done = run("batch", tmp_path / "a.pdf", "--out", tmp_path / "o.jsonl", "--schema", tmp_path / "s.json")
+    flags = [
+        "--schema",
+        tmp_path / "s.json",
+        "--model",
+        "HuggingFaceTB/SmolVLM-256M-Instruct",
+    ]  # as others use
+    done = run("batch", tmp_path / "a.pdf", "--out", tmp_path / "o.jsonl", *flags)
     [row] = records(tmp_path / "o.jsonl")
     assert [row[name] for name in fields] == ["Velto Design B.V.", "2022-771", "2022-09-08", 4904.94, None]
     assert row["notes"].startswith("iban: ") and "left empty" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("colour", "side", "is_photo"), [("white", 1200, False), ("white", 600, True), ("red", 1200, True)]
+)
+async def test_a_scan_keeps_its_detail_and_a_photo_gets_one_tile(tmp_path, colour, side, is_photo):
+    Image.new("RGB", (side, side), colour).save(path := tmp_path / "a.png")
+    copier = Copier([], options_for(path), SETTINGS, 0)
+    assert (await copier.look(path, 0)).is_plain_photo == is_photo
+    await copier.close()
+
+
+async def test_a_summary_that_adds_up_is_not_taken_for_the_items(document_of):
+    table = HEAD + "Lampe|2|5,00|10,00\ndavon Abgabe|1||0,50\nKabel|3|1,50|4,50"
+    document = await document_of(f"{table}\n\n\n\n\nNetto||12,00\nSteuer||2,50\nBrutto||14,50")
+    found = await list_of(document, {"type": "array", "items": NUMBER})
+    assert found.value == ["10,00", "0,50", "4,50"] and "add up to no number" in found.note

@@ -4,10 +4,11 @@ import asyncio
 import hashlib
 import sys
 from collections.abc import Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from intarsia.errors import ImageError
 from intarsia.jobs.videos import is_video
 from intarsia.settings import Settings
 from intarsia.v1.common_pb2 import ImageSource
@@ -32,6 +33,7 @@ _LIKELY, _SURE = 0.5, 0.9  # that a field asks for a judgement
 _TEMPLATE_TOKENS = 100
 _THUMBNAIL = (64, 64)
 _PAPER_SHARE = 0.7
+_LEAST_PAGE_SIDE = 1100  # pixels, which a page has at 100 DPI
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,9 @@ class Copier:
         data = await read_image(place, self._fetcher, self._settings)
         blank = Answer(file_stamp=stamp, file_hash=hashlib.sha256(data).hexdigest() if stamp else "")
         if not needs_words:
-            return Sight(blank, is_plain_photo=not is_pdf(data) and not await self._is_paper(data))
+            with suppress(ImageError):  # the vision service says what is wrong, by its own limits
+                return Sight(blank, is_plain_photo=not is_pdf(data) and not await self._is_paper(data))
+            return Sight(blank)
         ranges = parse_pages(str(page or options.pages or self._settings.pdf_pages))
         numbers = (
             select_pages(ranges, count, sys.maxsize) if (count := await self._reader.count(data)) else [1]
@@ -88,13 +92,16 @@ class Copier:
 
     def copied(self, document: Document | None) -> list[int]:
         """The fields that are looked for. One that may ask for a judgement needs a label that names it."""
-        labels = {span.label for span in document.spans["text"] if span.is_label_sure} if document else ()
+
+        def is_named(field: Field) -> bool:
+            labels = {span.label for span in document.spans["text"] if span.is_label_sure} if document else ()
+            return any(min(shared_letters(label, field)) > _SURE for label in labels)
+
         return [
             number
             for number, (field, intent) in enumerate(zip(self._fields, self._intents, strict=True))
             if field.can_be_copied
-            and intent.judgement
-            < (_SURE if any(min(shared_letters(x, field)) > _SURE for x in labels) else _LIKELY)
+            and (intent.judgement < _LIKELY or (intent.judgement < _SURE and is_named(field)))
         ]
 
     async def copy(self, document: Document, lead: Sequence[str], asker: Asker) -> dict[int, Found]:
@@ -117,18 +124,15 @@ class Copier:
 
     def _room(self, fields: Sequence[Field], lead: Sequence[str]) -> int:
         """In bytes, of which a token has one at least."""
-        longest = max((len(field.question.encode()) for field in fields), default=0)
-        taken = longest + len("".join(lead).encode()) + _TEMPLATE_TOKENS + 4 * FREE_TOKENS
+        asked = "".join([*lead, max((field.question for field in fields), key=len, default="")])
+        taken = len(asked.encode(errors="replace")) + _TEMPLATE_TOKENS + 4 * FREE_TOKENS
         return max(0, min(MAX_TEXT_BYTES, (self._max_tokens or sys.maxsize) - taken))
 
     async def _is_paper(self, data: bytes) -> bool:
-        """Whether it is nearly all light and colourless, as a scan is."""
-        async with aclosing(
-            self._decoder.decode(data, ImageSource(pages="1"), lambda *_: _THUMBNAIL)
-        ) as pictures:
-            small = await asyncio.to_thread((await anext(pictures)).image.resize, _THUMBNAIL)
-        pixels = small.convert("HSV").tobytes()
-        num_pale = sum(
-            colour < 40 and light > 150 for colour, light in zip(pixels[1::3], pixels[2::3], strict=True)
-        )
-        return num_pale > _PAPER_SHARE * len(pixels) / 3
+        """Whether it is large, and nearly all light and colourless, as a scanned page is."""
+        decoding = self._decoder.decode(data, ImageSource(pages="1"), lambda *_: _THUMBNAIL)
+        async with aclosing(decoding) as pictures:
+            picture = await anext(pictures)
+            pixels = (await asyncio.to_thread(picture.image.resize, _THUMBNAIL)).convert("HSV").tobytes()
+        pale = [colour < 40 and light > 150 for colour, light in zip(pixels[1::3], pixels[2::3], strict=True)]
+        return max(picture.width, picture.height) >= _LEAST_PAGE_SIDE and sum(pale) > _PAPER_SHARE * len(pale)

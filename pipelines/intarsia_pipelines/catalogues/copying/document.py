@@ -13,7 +13,7 @@ from itertools import accumulate, islice
 from intarsia_media.page_reader import PageReader
 from intarsia_media.words import Box, PageWords
 from intarsia_pipelines.catalogues.copying.habits import habits_of
-from intarsia_pipelines.catalogues.copying.phrases import lines_of_phrases, text_of
+from intarsia_pipelines.catalogues.copying.phrases import as_label, lines_of_phrases, text_of
 from intarsia_pipelines.catalogues.copying.spans import Span, spans_of
 from intarsia_pipelines.catalogues.printed import Unclear
 from intarsia_pipelines.documents.layout.lines import overlap
@@ -25,7 +25,6 @@ MAX_LOGOS = 3
 _LOGO_DPI = 200
 _MAX_ADDENDS = 40
 _PROSE_WORDS = 12
-_TITLE_PROMINENCE = 0.12
 _DOMAIN = re.compile(r"(?:@|www\.|://)((?:[\w-]+\.)+)\w+|\b([\w-]{3,}\.)(?:com|net|org|[a-z]{2})\b")
 
 
@@ -60,10 +59,23 @@ class Document:
 
     @cached_property
     def title_words(self) -> set[str]:
-        """A form's own number and date are labelled with its name. These are the words' beginnings."""
-        phrases = (span.phrase for span in self.spans["text"] if span.phrase.page is self.pages[0])
-        titles = {each.text for each in phrases if each.prominence > _TITLE_PROMINENCE}
-        return {stem for text in titles if len(stems := stems_of(text)) < 4 for stem in stems}
+        """The beginnings of the words that name this kind of form, and so label its own number and date.
+
+        They stand out on the first page, and are in labels too. Failing that, one labels a date and a code.
+        """
+        of_dates = {stem for span in self.spans["date"] for stem in stems_of(span.label)}
+        codes = (s for s in self.spans["text"] if not (s.is_name or " " in s.text) and s.starts_cleanly)
+        of_codes = {stem for span in codes if not span.is_date_or_amount for stem in stems_of(span.label)}
+        phrases = dict.fromkeys(
+            span.phrase for span in self.spans["text"] if span.phrase.page is self.pages[0]
+        )
+        for phrase in sorted(
+            (each for each in phrases if each.stands_out), key=lambda each: -each.prominence
+        ):
+            stems = stems_of(as_label(phrase.text))
+            if len(stems) < 4 and (found := {*stems} & (of_dates | of_codes)):
+                return found
+        return of_dates & of_codes if len(of_dates & of_codes) == 1 else set()
 
     @cached_property
     def domains(self) -> list[str]:
@@ -96,6 +108,12 @@ class Document:
     @cached_property
     def greatest_sum(self) -> float | None:
         return max(self.sums, key=abs, default=None)
+
+    @cached_property
+    def addends(self) -> set[float]:
+        """The amounts that make the greatest sum together with one other."""
+        amounts = {amount for amount in self.amounts.values() if amount}
+        return {each for each in amounts if round((self.greatest_sum or 0) - each, 2) in amounts}
 
     @cached_property
     def greatest_amount(self) -> float | None:

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from intarsia_pipelines.catalogues.copying.document import Document, plain, stems_of
 from intarsia_pipelines.catalogues.copying.interpreter import Intent
-from intarsia_pipelines.catalogues.copying.spans import Span
+from intarsia_pipelines.catalogues.copying.spans import Span, reads_as_name
 from intarsia_pipelines.catalogues.fields import Field
 
 T = TypeVar("T")
@@ -18,54 +18,53 @@ Signs = dict[str, float]
 
 # Log odds against "it is not in the document". `python -m benchmarks.forms.fit` gives them.
 WEIGHTS: Signs = {
-    "behind the best label": 0.35,
-    "behind the best meaning": 0.34,
-    "bold": 0.06,
-    "code": -0.87,
-    "code in small print": -0.12,
-    "code of words": -1.13,
-    "code with no label": -0.14,
-    "date": 0.89,
-    "date or amount": -1.14,
-    "date with no label": 0.77,
-    "field in label": -0.43,
-    "first date": 0.59,
-    "holds the label": -0.24,
-    "in a row": -1.65,
-    "in prose": -0.73,
-    "is a label": -0.57,
-    "label": 0.15,
-    "label has the title": 1.21,
-    "label in field": 2.02,
-    "label is field": 1.6,
-    "likeliest": 0.2,
-    "likelihood": 1.06,
-    "meaning": 0.64,
-    "name": 0.64,
-    "number": 1.07,
-    "other: in a domain": -1.49,
-    "other: labelled": 0.72,
-    "part: the greatest sum": -2.23,
-    "probability": -0.18,
-    "ragged": -1.46,
-    "rate": -1.13,
-    "sender: a company's form": 0.35,
-    "sender: at the top": 1.69,
-    "sender: heads an address": -0.09,
-    "sender: in a domain": 3.28,
-    "sender: labelled": 0.94,
-    "sender: large": -0.75,
-    "sender: no plain name": -0.35,
-    "sender: repeated": 0.68,
-    "short": -0.86,
-    "sure label": -0.14,
-    "unlike the answer": -1.24,
-    "whole: cents": 1.25,
-    "whole: less than a sum": -0.87,
-    "whole: the greatest amount": 0.59,
-    "whole: the greatest sum": 2.23,
+    "code": -0.23,
+    "code in a foot": -0.61,
+    "code of words": -1.38,
+    "code with no label": 0.58,
+    "date": 1.15,
+    "date or amount": -0.95,
+    "date with no label": 1.08,
+    "first date": 0.48,
+    "holds the label": -0.29,
+    "in a row": -1.59,
+    "in prose": -0.02,
+    "is a label": -0.36,
+    "label": 0.12,
+    "label is field": 1.31,
+    "letters shared": 0.73,
+    "likelihood": 1.03,
+    "meaning": 0.34,
+    "name": 1.45,
+    "not own: label has the title": -1.82,
+    "number": 0.35,
+    "other: in a domain": -1.9,
+    "other: labelled": 0.61,
+    "own: another label has the title": -1.37,
+    "own: label has the title": 1.95,
+    "part: cents": 1.51,
+    "part: one of two addends": 2.32,
+    "part: the greatest sum": -2.07,
+    "probability": 0.88,
+    "ragged": -1.23,
+    "rate": -0.51,
+    "sender: a company's form": 2.09,
+    "sender: addressed": -2.63,
+    "sender: at the top": 0.29,
+    "sender: in a domain": 2.17,
+    "sender: is the title": -1.54,
+    "sender: labelled": 0.59,
+    "sender: no plain name": -0.92,
+    "sender: repeated": 0.58,
+    "short": -0.77,
+    "unlike the answer": -1.19,
+    "whole: cents": 1.85,
+    "whole: less than a sum": -0.75,
+    "whole: the greatest amount": 1.29,
+    "whole: the greatest sum": 2.24,
 }
 
+ADDRESSEE = "Customer"  # whom a sender is most often taken for
 _LEAST_LIKELIHOOD = -12
 # As in "Inc.", "B.V.", "GmbH" or "Ltd": a company's form, in whatever country.
 _ABBREVIATED_END = re.compile(
@@ -80,15 +79,15 @@ class Opinion:
     answer: str  # its free one
     likelihoods: Mapping[Span, float]  # as its answer, in logarithms
     meanings: Mapping[str, float]  # of the spans' labels; see `Glossary`
+    addressing: Mapping[str, float]  # the same of their headings, for ADDRESSEE in place of the field
+    ownership: float  # from 0 to 1: that the field's name begins with the document's kind
 
 
 def signs_for(document: Document, field: Field, intent: Intent, opinion: Opinion, span: Span) -> Signs:
-    likelihood, best = max(opinion.likelihoods[span], _LEAST_LIKELIHOOD), max(opinion.likelihoods.values())
+    likelihood = max(opinion.likelihoods[span], _LEAST_LIKELIHOOD)
     signs = {
         "likelihood": likelihood / 4,
         "probability": math.exp(likelihood),
-        "likeliest": float(opinion.likelihoods[span] == best),
-        "bold": span.phrase.run.is_bold,
         "in a row": span.phrase.is_in_row,
         "in prose": len(span.phrase.text.split()) - len(span.text.split()) > 6,
     }
@@ -112,20 +111,21 @@ def likeness_to_a_sender(document: Document, span: Span) -> float:
 def _of_label(document: Document, field: Field, opinion: Opinion, span: Span) -> Signs:
     if not span.label:
         return {}
-    meaning, best = opinion.meanings[span.label], max(opinion.meanings.values())
     in_field, in_label = shared_letters(span.label, field)
     most_shared = max(sum(shared_letters(label, field)) for label in opinion.meanings)
+    # A label that has the page's title is that of the form's own number or date, in any language.
     has_title = not document.title_words.isdisjoint(stems_of(span.label))
+    is_untitled = not has_title and not document.title_words.isdisjoint(stems_of(" ".join(opinion.meanings)))
+    can_be_own = field.kind != "number" and not (field.kind == "text" and span.is_name)
+    is_own = opinion.ownership * can_be_own
     return {
         "label": 1,
-        "sure label": span.is_label_sure,
-        "meaning": min(max(meaning, -4), 16) / 4,
-        "behind the best meaning": min(best - meaning, 8) / 4,
-        "label in field": in_field,
-        "field in label": in_label,
+        "meaning": min(max(opinion.meanings[span.label], -4), 16) / 4,
+        "letters shared": (2 * in_field + in_label) / 3,
         "label is field": in_field > 0.9,
-        "behind the best label": most_shared - in_field - in_label,
-        "label has the title": has_title * (field.kind != "number") * max(0, 1 - most_shared / 2),
+        "own: label has the title": has_title * is_own * (most_shared < 1.8),
+        "own: another label has the title": is_untitled * is_own * (in_field < 0.9),
+        "not own: label has the title": has_title * (1 - is_own) * can_be_own,
     }
 
 
@@ -135,6 +135,8 @@ def _of_number(document: Document, field: Field, intent: Intent, span: Span) -> 
     return {
         "number": 1,
         "rate": span.is_rate and not re.search(r"%|\brate|percent", field.question, re.IGNORECASE),
+        "part: cents": span.has_cents * (1 - is_whole) * (not field.is_whole),
+        "part: one of two addends": (amount in document.addends) * (1 - is_whole),
         "whole: cents": span.has_cents * is_whole,
         "whole: the greatest sum": is_greatest_sum * is_whole,
         "part: the greatest sum": is_greatest_sum * (1 - is_whole),
@@ -144,12 +146,11 @@ def _of_number(document: Document, field: Field, intent: Intent, span: Span) -> 
 
 
 def _of_text(document: Document, field: Field, intent: Intent, opinion: Opinion, span: Span) -> Signs:
-    is_answer_a_name = 4 * sum(map(str.isdigit, opinion.answer)) < sum(map(str.isalpha, opinion.answer))
     is_named = shared_letters(span.label, field)[0] > 0.9
     signs = {
         "name" if span.is_name else "code": 1.0,
         "ragged": not (span.starts_cleanly and span.ends_cleanly),
-        "unlike the answer": span.is_name != is_answer_a_name,
+        "unlike the answer": span.is_name != reads_as_name(opinion.answer),
         "date or amount": span.is_date_or_amount and not (is_named and span.is_label_sure),
         "holds the label": max(shared_letters(word, field)[0] for word in span.text.split()) > 0.9,
         "is a label": span.is_label,
@@ -160,11 +161,16 @@ def _of_text(document: Document, field: Field, intent: Intent, opinion: Opinion,
         return signs | {
             "code with no label": not span.label,
             "code of words": any(len(word) > 2 and word.isalpha() for word in span.text.split()),
-            "code in small print": span.phrase.prominence < -0.12 and not is_named,
+            "code in a foot": span.phrase.prominence < -0.12
+            and span.phrase.run.top > 0.5 * span.phrase.page.height,
         }
     own = _of_sender(document, span) if _is_plain_name(span) else {}
     over = (span.phrase, span.phrase.above)
     own |= {"labelled": any(each and each.is_label_sure for each in over) or span.is_label_sure}
+    own |= {
+        "addressed": min(max(opinion.addressing.get(span.heading, 0), 0), 8) / 4,
+        "is the title": set(stems_of(span.text) or [""]) <= document.title_words,
+    }
     others = {
         f"other: {name}": own.get(name, 0) * (1 - intent.sender) for name in ("in a domain", "labelled")
     }
@@ -180,15 +186,11 @@ def _of_sender(document: Document, span: Span) -> Signs:
     phrase, words = span.phrase, span.text.split()
     stem = plain(words[0] if len(words[0]) > 3 else "".join(words[:2]))
     is_high = phrase.page is document.pages[0] and phrase.run.top < 0.15 * phrase.page.height
-    is_logo = phrase.page.verdict == "sound" and phrase.run.tokens[0].word.source == "ocr"
-    lower = [each.text for each in (phrase.below, phrase.below and phrase.below.below) if each]
     return {
         "in a domain": len(stem) > 3 and any(stem in domain for domain in document.domains),
         "repeated": (len(stem) > 3) * min(document.letters.count(stem) - 1, 2) / 2,
         "a company's form": bool(_ABBREVIATED_END.search(span.text)),
-        "large": is_high and (is_logo or phrase.prominence > 0.2),
-        "at the top": is_high and not phrase.above and not span.start,
-        "heads an address": not span.start and sum(bool(re.search(r"\d|@", text)) for text in lower) / 2,
+        "at the top": is_high and not span.start and (not phrase.above or phrase.is_in_picture),
     }
 
 

@@ -9,8 +9,15 @@ from intarsia.jobs.scoring import ASK_BRIEFLY
 from intarsia_media.words import SURE
 from intarsia_pipelines.catalogues.copying.asking import Asker
 from intarsia_pipelines.catalogues.copying.document import Document, plain
-from intarsia_pipelines.catalogues.copying.evidence import Opinion, Signs, chances_of, signs_for, weigh
-from intarsia_pipelines.catalogues.copying.interpreter import Glossary, Intent
+from intarsia_pipelines.catalogues.copying.evidence import (
+    ADDRESSEE,
+    Opinion,
+    Signs,
+    chances_of,
+    signs_for,
+    weigh,
+)
+from intarsia_pipelines.catalogues.copying.interpreter import Glossary, Intent, stretched
 from intarsia_pipelines.catalogues.copying.phrases import box_of, place_of
 from intarsia_pipelines.catalogues.copying.shortlist import shortlist
 from intarsia_pipelines.catalogues.copying.spans import Span
@@ -18,6 +25,7 @@ from intarsia_pipelines.catalogues.fields import Field
 from intarsia_pipelines.catalogues.found import Found
 
 LEAST_PROBABILITY = 0.5
+_WHAT_KIND = "What kind of document is this, in English?"
 _UNSCORED = -8  # the most that an answer's log likelihood is taken to be, unless it is measured
 
 
@@ -31,10 +39,21 @@ class Finder:
 
     async def gather(self, fields: Sequence[Field], intents: Sequence[Intent]) -> list[dict[Span, Signs]]:
         """For each field, the signs for each span that could be its value."""
-        answers = await asyncio.gather(*map(self._ask, fields, intents))
-        labels = [{span.label for span in likelihoods} for _, likelihoods in answers]
-        meanings = await self._glossary.meanings(self._asker, fields, labels)
-        opinions = (Opinion(*answer, meant) for answer, meant in zip(answers, meanings, strict=True))
+        words = filter(None, map(_first_of_several_words, fields))
+        answers, kinds = await asyncio.gather(
+            asyncio.gather(*map(self._ask, fields, intents)),
+            self._asker.score(self._turns(_WHAT_KIND), words),
+        )
+        spans = [likelihoods for _, likelihoods in answers]
+        wanted = [(f.title, {span.label for span in own}) for f, own in zip(fields, spans, strict=True)]
+        parties = {
+            span.heading for each, own in zip(intents, spans, strict=True) if each.sender for span in own
+        }
+        *meanings, addressing = await self._glossary.meanings(self._asker, [*wanted, (ADDRESSEE, parties)])
+        opinions = (
+            Opinion(*answer, meant, addressing, _ownership(field, kinds))
+            for field, answer, meant in zip(fields, answers, meanings, strict=True)
+        )
         return [
             {span: signs_for(self._document, field, intent, opinion, span) for span in opinion.likelihoods}
             for field, intent, opinion in zip(fields, intents, opinions, strict=True)
@@ -48,13 +67,16 @@ class Finder:
         """The model's free answer, and the log likelihood of each span on the shortlist."""
         if not self._document.spans[field.kind or "text"]:
             return "", {}
-        turns = [f"{self._context}\n\n{field.question}\n{ASK_BRIEFLY}"]
+        turns = self._turns(field.question)
         free = await self._asker.write(turns)
         listed = await asyncio.to_thread(shortlist, self._document, field, intent, free)
         scores = await self._asker.score(turns, (each.answer for each in listed.values() if each.answer))
         return free.text, {
             s: scores.get(answer, min(bound, _UNSCORED)) for s, (answer, bound) in listed.items()
         }
+
+    def _turns(self, question: str) -> list[str]:
+        return [f"{self._context}\n\n{question}\n{ASK_BRIEFLY}"]
 
     def _likeliest(self, field: Field, chances: dict[Span, float]) -> Found:
         if not chances:
@@ -78,6 +100,18 @@ class Finder:
         page = best.phrase.page
         place = place_of(box_of(best.tokens), page)
         return Found(best.text, round(probability, 4), LEAST_PROBABILITY, page.number, place)
+
+
+def _first_of_several_words(field: Field) -> str:
+    """As "Booking" of "Booking number", which may name the document itself."""
+    return field.title.split()[0] if field.kind != "number" and len(field.title.split()) > 1 else ""
+
+
+def _ownership(field: Field, kinds: Mapping[str, float]) -> float:
+    """`kinds` has the log likelihood of each field's first word as the document's kind."""
+    if (own := kinds.get(_first_of_several_words(field))) is None:
+        return 1
+    return stretched(own, -10, -6) * stretched(own - max(kinds.values()), -4, 0)
 
 
 def _is_same_name(one: Span, other: Span) -> bool:

@@ -98,7 +98,7 @@ class Grid:
         """What its content says of a column, whatever the language of its heading."""
         columns = range(len(self.headings))
         letters = [sum(c.isalpha() for line in self.items for c in line.texts[column]) for column in columns]
-        implied = {letters.index(max(letters)): ("Description", "Name")}
+        implied: dict[int, tuple[str, ...]] = {letters.index(max(letters)): ("Description", "Name")}
         if (product := self.last_amounts) is None:
             return implied
         rows = [self._numbers(line) for line in self.items]

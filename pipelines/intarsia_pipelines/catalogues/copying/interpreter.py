@@ -94,15 +94,15 @@ async def intent_of(asker: Asker, field: Field) -> Intent:
     judgement = await _COPIED_OR_NOT.chance(asker, field.question, "Opinion")
     if field.kind == "number":
         chance = await _WHOLE_OR_PART.chance(asker, field.question, "Whole")
-        return Intent(judgement, whole=_stretched(chance, 0.4, 0.75))
+        return Intent(judgement, whole=stretched(chance, 0.4, 0.75))
     scores = await asker.score([f"{_PLAIN_PAGE}\n\n{field.question}\n{ASK_BRIEFLY}"], [_SENDER, *_OTHERS])
     chance = shares([scores[name] for name in (_SENDER, *_OTHERS)])[0]
-    return Intent(judgement, sender=_stretched(chance, 0.6, 0.85))
+    return Intent(judgement, sender=stretched(chance, 0.6, 0.85))
 
 
-def _stretched(chance: float, least: float, most: float) -> float:
-    """A small model is seldom sure, and leans to the first that it read."""
-    return min(max((chance - least) / (most - least), 0), 1)
+def stretched(score: float, least: float, most: float) -> float:
+    """From 0 to 1. A small model is seldom sure, so its scores span less than that."""
+    return min(max((score - least) / (most - least), 0), 1)
 
 
 class Glossary:
@@ -110,23 +110,20 @@ class Glossary:
         self._known: dict[tuple[str, str], float] = {}
 
     async def meanings(
-        self, asker: Asker, fields: Sequence[Field], labels: Sequence[Collection[str]]
+        self, asker: Asker, wanted: Sequence[tuple[str, Collection[str]]]
     ) -> list[dict[str, float]]:
-        """For each field and its labels, in any language: how much likelier each makes it, in log odds."""
+        """For each name and its labels, in any language: how much likelier each makes it, in log odds."""
         pairs = {
-            (label, field.title)
-            for field, own in zip(fields, labels, strict=True)
-            for label in (*own, _NO_LABEL)
-            if label
+            (label, name) for name, labels in wanted for label in (*labels, _NO_LABEL) if label and labels
         }
         scores, new = {pair: self._known[pair] for pair in pairs & self._known.keys()}, defaultdict(list)
-        for label, title in sorted(pairs - scores.keys()):
-            new[label].append(title)
+        for label, name in sorted(pairs - scores.keys()):
+            new[label].append(name)
         asked = await asyncio.gather(*(asker.score(_TRANSLATE.turns(label), new[label]) for label in new))
         for label, each in zip(new, asked, strict=True):
-            scores |= {(label, title): score for title, score in each.items()}
+            scores |= {(label, name): score for name, score in each.items()}
         self._known = scores | self._known if len(self._known) < MAX_REMEMBERED else scores
         return [
-            {label: scores[label, f.title] - scores[_NO_LABEL, f.title] if label else 0 for label in own}
-            for f, own in zip(fields, labels, strict=True)
+            {label: scores[label, name] - scores[_NO_LABEL, name] if label else 0 for label in labels}
+            for name, labels in wanted
         ]

@@ -5,6 +5,7 @@ import math
 import operator
 from collections.abc import Mapping, Sequence
 
+from intarsia.jobs.scoring import shares
 from intarsia_pipelines.catalogues.copying.asking import Asker
 from intarsia_pipelines.catalogues.copying.document import Document
 from intarsia_pipelines.catalogues.copying.evidence import chances_of, shared_letters
@@ -17,6 +18,7 @@ from intarsia_pipelines.catalogues.found import Found
 from intarsia_pipelines.documents.layout.lines import around
 
 MAX_TABLES = 6  # that are weighed
+_CLEAR_FIT = 0.7
 # That a table's items were all found: if their sum is printed, if it is not, and if they have no amounts.
 _ADDS_UP, _DOES_NOT_ADD_UP, _UNCHECKED = 0.98, 0.5, 0.8
 
@@ -27,21 +29,27 @@ async def find_list(document: Document, field: Field, asker: Asker, glossary: Gl
     labels = [
         {label for grid in grids for each in _labels(grid, own).values() for label in each} for own in wanted
     ]
-    meanings = await glossary.meanings(asker, wanted, labels)
+    meanings = await glossary.meanings(asker, [*zip([own.title for own in wanted], labels, strict=True)])
     scored = [(grid, [*map(_scores, [grid] * len(wanted), wanted, meanings)]) for grid in grids]
     fitting = [(grid, matches) for grid, scores in scored if (matches := _matches(wanted, scores))]
     if not fitting:
         return Found(None, note="no table in the document has such columns")
 
-    def merit(grid: Grid, matches: dict[str, tuple[int, float]]) -> float:
-        return sum(chance for _, chance in matches.values()) + grid.adds_up + math.log(len(grid.items)) / 4
-
-    return _filled(document, field, *max(fitting, key=lambda pair: merit(*pair)))
+    chances = shares([_merit(*each) for each in fitting])
+    return _filled(document, field, *fitting[chances.index(max(chances))], max(chances))
 
 
 def _likeliest_grids(document: Document) -> list[Grid]:
-    grids = sorted(grids_of(document), key=lambda grid: -len(grid.items) * len(grid.headings) ** 2)
-    return sorted(grids[: 4 * MAX_TABLES], key=lambda grid: not grid.adds_up)[:MAX_TABLES]
+    return sorted(grids_of(document), key=lambda grid: -len(grid.items) * len(grid.headings) ** 2)[
+        :MAX_TABLES
+    ]
+
+
+def _merit(grid: Grid, matches: dict[str, tuple[int, float]]) -> float:
+    """A summary of taxes adds up too, but it is small, and multiplies nothing."""
+    has_product, size = len(grid.implied_headings) > 2, math.log(len(grid.items) * len(grid.headings))
+    num_matched = sum(chance for _, chance in matches.values())
+    return 2 * (num_matched + has_product + size) + grid.adds_up + any(grid.headings)
 
 
 def _labels(grid: Grid, field: Field) -> dict[int, tuple[str, ...]]:
@@ -76,7 +84,11 @@ def _matches(fields: Sequence[Field], scores: list[dict[int, float]]) -> dict[st
     }
 
 
-def _filled(document: Document, field: Field, grid: Grid, matches: dict[str, tuple[int, float]]) -> Found:
+def _filled(
+    document: Document, field: Field, grid: Grid, matches: dict[str, tuple[int, float]], share: float
+) -> Found:
+    """`share` is the probability that it is the right table."""
+
     def cell(texts: list[str], own: Field) -> str | None:
         return grid.printed(texts[matches[own.name][0]], own.kind or "text") if own.name in matches else None
 
@@ -86,8 +98,9 @@ def _filled(document: Document, field: Field, grid: Grid, matches: dict[str, tup
     notes += ["not all pages were read, so check it"] * (not document.is_whole and not grid.adds_up)
     notes += [f"no column fits {own.path[-1]}" for own in field.columns if own.name not in matches]
     probability = _ADDS_UP if grid.adds_up else _DOES_NOT_ADD_UP if is_doubtful else _UNCHECKED
-    probability *= math.prod(chance for _, chance in matches.values())
+    fit = share * math.prod(chance for _, chance in matches.values())
+    notes += ["another table or column may be meant, so check it"] * (fit < _CLEAR_FIT)
     page = grid.items[0].page
     box = place_of(around([line.box for line in grid.items if line.page is page]), page)
     value = items if field.has_objects else [item[field.path[-1]] for item in items]
-    return Found(value, round(probability, 4), None, page.number, box, ", and ".join(notes) or None)
+    return Found(value, round(probability * fit, 4), None, page.number, box, ", and ".join(notes) or None)

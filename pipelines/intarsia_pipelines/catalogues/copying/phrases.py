@@ -47,6 +47,16 @@ class Phrase:
     def label(self) -> str:
         return as_label(self.source.text) if self.source else ""
 
+    @property
+    def is_in_picture(self) -> bool:
+        """On a page that has a text layer too."""
+        return self.page.verdict == "sound" and self.run.tokens[0].word.source == "ocr"
+
+    @property
+    def stands_out(self) -> bool:
+        """By its size, which OCR only estimates."""
+        return not self.is_in_picture and self.prominence > (0.12 if self.page.verdict == "sound" else 0.35)
+
     def tokens(self, start: int, end: int) -> list[Token]:
         """Those that hold any of `text[start:end]`."""
         found, at = [], 0
@@ -61,8 +71,8 @@ def lines_of_phrases(page: PageWords) -> list[list[Phrase]]:
     """From the top down."""
     tokens = [Token.of(word, order) for order, word in enumerate(page.words) if word.text.strip()]
     em, lines = usual_size(tokens), list[list[Phrase]]()
-    for line in _on_baselines(pieces_of(token for token in tokens if not token.word.angle)):
-        runs = chunks_of(line, page.rules)[:: -1 if line.is_rtl else 1]
+    for whole in _on_baselines(pieces_of(token for token in tokens if not token.word.angle)):
+        runs = chunks_of(whole, page.rules)[:: -1 if whole.is_rtl else 1]
         lines.append([Phrase(run, page, math.log(run.size / em), _text_of(run)) for run in runs])
     for at, line in enumerate(lines):
         near = [each for other in lines[max(0, at - _NEAR_LINES) : at + _NEAR_LINES] for each in other]

@@ -13,7 +13,7 @@ from intarsia_pipelines.catalogues.fields import Field
 
 BY_MODEL, BY_LABEL, BY_PLACE = 4, 2, 6  # texts that each way of choosing adds
 MAX_PLACES = 3  # of one text
-_WORTH_SCORING = -8  # a log likelihood
+_WORTH_SCORING, _SETTLED = -8, -1  # log likelihoods
 _MAX_LENGTH = 200
 _MAX_UNIT = 4  # characters
 
@@ -44,12 +44,13 @@ def shortlist(document: Document, field: Field, intent: Intent, free: Choice) ->
     likeliest = _first_texts(spans, BY_MODEL)
     labelled = sorted((span for span in clean if likeness(span) > 0.5), key=likeness, reverse=True)
     labelled_texts = _first_texts(labelled, BY_LABEL)
-    candidates = {}
-    for text in {
-        *likeliest,
-        *labelled_texts,
-        *_first_texts(_placed(document, field, intent, clean), BY_PLACE),
-    }:
+    texts = {*likeliest, *labelled_texts}
+    if any(bounds[span.text] > _SETTLED and _is_confirmed(document, field, intent, span) for span in clean):
+        texts = {text for text in texts if bounds[text] > _WORTH_SCORING}  # each further label costs a job
+    else:
+        texts.update(_first_texts(_placed(document, field, intent, clean), BY_PLACE))
+    candidates: dict[Span, Candidate] = {}
+    for text in texts:
         answer = before + text + after
         if plain(answer) == said and len(free.text) <= _MAX_LENGTH:
             answer = free.text.strip().rstrip(".")  # the model changed its case or its marks
@@ -62,6 +63,12 @@ def shortlist(document: Document, field: Field, intent: Intent, free: Choice) ->
 
 def _first_texts(spans: Iterable[Span], count: int) -> list[str]:
     return [*dict.fromkeys(span.text for span in spans)][:count]
+
+
+def _is_confirmed(document: Document, field: Field, intent: Intent, span: Span) -> bool:
+    """By the page itself."""
+    is_the_sum = intent.whole > 0.9 and document.amounts.get(span, "") == document.greatest_sum
+    return is_the_sum or (min(shared_letters(span.label, field)) > 0.9 and not span.phrase.is_in_row)
 
 
 def _placed(document: Document, field: Field, intent: Intent, spans: list[Span]) -> list[Span]:
@@ -80,7 +87,7 @@ def _placed(document: Document, field: Field, intent: Intent, spans: list[Span])
         return spans
     if intent.sender > 0.5:
         likeness = {span: likeness_to_a_sender(document, span) for span in spans if not span.is_label}
-        return sorted((span for span in likeness if likeness[span] > 1), key=lambda span: -likeness[span])
+        return sorted((span for span in likeness if likeness[span] >= 1), key=lambda span: -likeness[span])
     marked = (span for span in spans if span.is_label_sure or (span.label and not span.is_name))
     return sorted(
         marked,

@@ -64,6 +64,18 @@ class Span:
         return self.own_label or self.phrase.label
 
     @property
+    def heading(self) -> str:
+        """Its label if that is sure, or else that of the block in which it stands."""
+        phrase = self.phrase
+        for _ in range(MAX_LINES):
+            if self.is_label_sure or phrase.is_label_sure or not phrase.above:
+                break
+            phrase = phrase.above
+            if own := re.match(r"(.{1,40}?) ?[:：]", phrase.text):
+                return as_label(own[1])
+        return self.label if phrase is self.phrase else phrase.label or as_label(phrase.text)
+
+    @property
     def is_label_sure(self) -> bool:
         if self.own_label:
             return self.phrase.text[: self.start].rstrip(f" {_CURRENCY}").endswith((":", "：", "#"))
@@ -96,7 +108,7 @@ class Span:
     @cached_property
     def is_name(self) -> bool:
         """As against a code."""
-        return 4 * sum(map(str.isdigit, self.text)) < sum(map(str.isalpha, self.text))
+        return reads_as_name(self.text)
 
     @property
     def is_date_or_amount(self) -> bool:
@@ -134,6 +146,12 @@ def spans_of(phrases: Sequence[Phrase]) -> dict[Kind, list[Span]]:
         found["number"] += (each for each in numbers if not any(map(each.overlaps, dates + times)))
         found["text"] += (*_parts(phrase), *_blocks(phrase))
     return found
+
+
+def reads_as_name(text: str) -> bool:
+    """Digits in one long word make it a code."""
+    num_digits, is_one_word = sum(map(str.isdigit, text)), len(text.split()) == 1 and len(text) > 6
+    return 4 * num_digits < sum(map(str.isalpha, text)) and not (num_digits and is_one_word)
 
 
 def dates_in(text: str) -> Iterator[re.Match[str]]:
