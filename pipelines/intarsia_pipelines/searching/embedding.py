@@ -103,6 +103,8 @@ class Embedder:
 async def open_embedder(settings: Settings) -> AsyncIterator[Embedder]:
     # The index is a search's cache. A stack of its own leaves alone the one that other commands keep.
     own = {"data_dir": settings.data_dir / "search", "cache_mb": CACHE_MB, "encoders": settings.encoders or 1}
+    if "encoder_nice" not in settings.model_fields_set:  # there is no stream to give way to
+        own["encoder_nice"] = 0
     async with fleet_or_stack(settings.model_copy(update=own)) as fleet:
         if offer := (await fleet.offers()).models.get(settings.model):
             if offer.facts.task != TASK_EMBED:

@@ -29,7 +29,7 @@ _SUFFIXES = (*IMAGE_SUFFIXES, ".pdf")
 
 async def look_through(folder: Path, index: Index) -> None:
     """Shows the index what files there are. It gives way often, so a stack can start meanwhile."""
-    files = _stamped(folder)
+    files = stamped_files(folder)
     while some := list(islice(files, 256)):
         index.see(some)
         await asyncio.sleep(0)
@@ -88,7 +88,7 @@ async def together(*work: Coroutine[Any, Any, None]) -> None:
         raise errors.exceptions[0] from None
 
 
-def _stamped(folder: Path) -> Iterator[tuple[bytes, str]]:
+def stamped_files(folder: Path) -> Iterator[tuple[bytes, str]]:
     """The time of a file's last change shows an edit even where a tool puts its date back."""
     for name, entry in walk(folder):
         if name.lower().endswith(_SUFFIXES) or ("." not in entry.name and is_picture(Path(entry), False)):

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import io
+import math
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,7 +14,6 @@ from urllib.parse import quote
 
 from intarsia.errors import ConfigError, ImageError
 from intarsia.settings import Settings
-from intarsia.telemetry.logs import size_text
 from intarsia_media.decoder import Picture
 from intarsia_pipelines.results import Match
 from intarsia_pipelines.searching.pictures import Pictures
@@ -88,7 +88,7 @@ class Page:
         with suppress(ImageError, OSError):
             encoded, size = await self._pictures.use(card.path, _thumbnail, SIDE, card.page)
             image = f'<img alt="" loading="lazy" src="data:image/webp;base64,{encoded}">'
-            facts = facts or [size, size_text(card.path.stat().st_size)]
+            facts = facts or [size, f"{math.ceil(card.path.stat().st_size / 1000):,} kB"]
         # Relative, so that it holds when the page and the files move together.
         link = quote(os.fsencode(os.path.relpath(card.path.resolve(), self._path.resolve().parent)))
         name = escape(str(card.path.relative_to(self._folder)))

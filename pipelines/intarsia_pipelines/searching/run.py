@@ -1,6 +1,7 @@
 """A search for a caller that blocks, on the fleet that it names or on a stack of its own."""
 
 import asyncio
+import importlib
 import logging
 import os
 from collections.abc import Awaitable, Callable
@@ -61,6 +62,7 @@ async def _matches(options: QueryOptions, settings: Settings, progress: Progress
         async def look() -> None:
             await look_through(folder, index)
             progress.total = index.reconcile(options.retry_failed)
+            importlib.import_module("numpy")  # while the stack still starts, and not before
 
         looking = asyncio.create_task(look())
         async with AsyncExitStack() as held:
@@ -77,7 +79,7 @@ async def _matches(options: QueryOptions, settings: Settings, progress: Progress
                 log.warning("the weights of %s have changed, so its index is made again", settings.model)
                 progress.total = index.reconcile(False)
             await add_pending(index, folder, settings, progress, embedder.content_of)
-        from intarsia_pipelines.searching.ranking import best  # NumPy would delay the stack's start
+        from intarsia_pipelines.searching.ranking import best
 
         found = best(index.items(), query, options.top or DEFAULT_TOP)
     matches = [Match(folder / os.fsdecode(name), page, score) for name, page, score in found]
