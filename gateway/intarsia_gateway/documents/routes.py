@@ -76,7 +76,8 @@ async def _convert(
     left = asyncio.create_task(client_left(request.receive))
     try:
         with gateway.open_reply() as cut_off:
-            await asyncio.wait([work, left, cut_off], return_when=asyncio.FIRST_COMPLETED)
+            ends: list[asyncio.Future[Any]] = [work, left, cut_off]
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         if not work.done():
             raise ClientDisconnect() if left.done() else Unavailable("the gateway is shutting down")
         return work.result()

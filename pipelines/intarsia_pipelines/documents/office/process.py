@@ -108,7 +108,8 @@ def main() -> None:
     os.nice(10)  # a stream's decoder goes first
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     # Docling would spend seconds on importing the first, and with the second it would start LibreOffice.
-    sys.modules.update(dict.fromkeys(("torch", "docling_parse")))  # type: ignore[arg-type]
+    absent: Any = None
+    sys.modules.update(torch=absent, docling_parse=absent)
     for request in map(json.loads, sys.stdin.buffer):
         confine(request["memory"])
         end_in(request["seconds"])
