@@ -114,6 +114,7 @@ def workloads(settings: Settings, photos: Sequence[Path], has_texts: bool) -> It
         return states[:, 0] if family.rules.pooling == "cls" else (states * mask[:, :, None]).sum(1)
 
     passages.sort(key=lambda passage: len(read([passage])[0].ids))
+    oracle.tokenizer.pad_token_id = oracle.model.config.pad_token_id  # older tokenizers name none
     options = {"padding": True, "truncation": True, "max_length": family.rules.max_tokens}
     encoded = (
         oracle.tokenizer(passages[at : at + BATCH], **options) for at in range(0, len(passages), BATCH)
