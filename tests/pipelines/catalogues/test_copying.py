@@ -17,6 +17,7 @@ from intarsia_media.words import Box, PageWords
 from intarsia_pipelines.catalogues.copying.copier import Copier
 from intarsia_pipelines.catalogues.copying.document import read_document
 from intarsia_pipelines.catalogues.copying.finder import Finder
+from intarsia_pipelines.catalogues.copying.grid import Grid, Line
 from intarsia_pipelines.catalogues.copying.habits import habits_of
 from intarsia_pipelines.catalogues.copying.interpreter import Glossary, Intent
 from intarsia_pipelines.catalogues.copying.lists import find_list
@@ -196,7 +197,7 @@ def test_a_list_gets_a_sheet_and_a_second_csv_and_a_broken_file_fails_alone(batc
 
 
 @pytest.mark.slow
-def test_a_real_model_copies_a_foreign_form(tmp_path):
+def test_the_default_model_copies_a_foreign_form_with_no_flag(tmp_path):
     form = "Velto Design B.V.\nwww.velto.example\n\nFactuurnummer: 2022-771\n"
     form += "Factuur datum|Vervaldatum\n8-9-2022|22-9-2022"
     (tmp_path / "a.pdf").write_bytes(
@@ -204,13 +205,7 @@ def test_a_real_model_copies_a_foreign_form(tmp_path):
     )
     fields = {"vendor": TEXT, "invoice_number": TEXT, "invoice_date": DATE, "total": NUMBER, "iban": TEXT}
     (tmp_path / "s.json").write_text(json.dumps({"properties": fields}))
-    flags = [
-        "--schema",
-        tmp_path / "s.json",
-        "--model",
-        "HuggingFaceTB/SmolVLM-256M-Instruct",
-    ]  # as others use
-    done = run("batch", tmp_path / "a.pdf", "--out", tmp_path / "o.jsonl", *flags)
+    done = run("batch", tmp_path / "a.pdf", "--out", tmp_path / "o.jsonl", "--schema", tmp_path / "s.json")
     [row] = records(tmp_path / "o.jsonl")
     assert [row[name] for name in fields] == ["Velto Design B.V.", "2022-771", "2022-09-08", 4904.94, None]
     assert row["notes"].startswith("iban: ") and "left empty" in done.stderr
@@ -231,3 +226,12 @@ async def test_a_summary_that_adds_up_is_not_taken_for_the_items(document_of):
     document = await document_of(f"{table}\n\n\n\n\nNetto||12,00\nSteuer||2,50\nBrutto||14,50")
     found = await list_of(document, {"type": "array", "items": NUMBER})
     assert found.value == ["10,00", "0,50", "4,50"] and "add up to no number" in found.note
+
+
+async def test_a_text_that_runs_on_stays_with_its_item(document_of):
+    document = await document_of("Nothing")
+    rows = [(0, ["AB-77-", "Hosting", "9.00"]), (12, ["941", "12 months", ""]), (40, ["", "Goods", ""])]
+    lines = [Line(texts, document.pages[0], Box(0, top, 99, top + 10)) for top, texts in rows]
+    assert [item.texts for item in Grid(document, [""] * 3, lines).items] == [
+        ["AB-77- 941", "Hosting 12 months", "9.00"]
+    ]

@@ -59,9 +59,7 @@ class Grid:
     def items(self) -> list[Line]:
         if (column := self.last_amounts) is None:
             return [line for line in self.lines if _num_filled(line) > 1]
-        priced = [
-            (line, amount) for line in self.lines if (amount := self._numbers(line).get(column)) is not None
-        ]
+        priced = self._priced(column)
         is_narrow = max(len(self._numbers(line)) for line, _ in priced) == 1
         items, amounts, group, has_ended = list[Line](), list[float](), list[float](), False
         for at, (line, amount) in enumerate(priced):
@@ -120,6 +118,20 @@ class Grid:
             implied |= {best[0]: ("Quantity",), best[1]: ("Unit price",)}
         return implied | {product: ("Amount", "Total")}
 
+    def _priced(self, column: int) -> list[tuple[Line, float]]:
+        """The lines that have an amount, each with the texts that run on close below it."""
+        priced: list[tuple[Line, float]] = []
+        for line in self.lines:
+            if (amount := self._numbers(line).get(column)) is not None:
+                priced.append((line, amount))
+            elif priced and not line.texts[column] and _runs_on(last := priced[-1][0], line):
+                pairs = zip(last.texts, line.texts, strict=True)
+                texts = [
+                    one if self.printed(one, "number") else f"{one} {more}".strip() for one, more in pairs
+                ]
+                priced[-1] = Line(texts, last.page, around([last.box, line.box])), priced[-1][1]
+        return priced
+
     def _numbers(self, line: Line) -> dict[int, float]:
         found = {}
         for column, text in enumerate(line.texts):
@@ -154,6 +166,12 @@ def _tables(document: Document) -> Iterator[tuple[list[str], list[Line]]]:
                 if (boxes := [cell.box for cell in table.cells if cell.row == number and cell.box])
             ]
             yield headings, lines
+
+
+def _runs_on(last: Line, line: Line) -> bool:
+    is_under_texts = all(one for one, more in zip(last.texts, line.texts, strict=True) if more)
+    is_close = line.box.top - last.box.bottom < 0.4 * min(line.box.height, last.box.height)
+    return line.page is last.page and is_under_texts and is_close
 
 
 def _num_filled(line: Line) -> int:
