@@ -76,6 +76,8 @@ class PromptLoader:
         async with aclosing(feed.replies(self._may_retry)) as replies:
             layout = await anext(replies)
         assert isinstance(layout, Layout)
+        if any(image.text for image in layout.images):
+            layout = await asyncio.to_thread(self._with_words, job, None, layout)
         rows = sum(piece.rows for image in layout.images for piece in image.pieces)
         return Usage(prompt_tokens=len(layout.token_ids), image_tokens=rows)
 

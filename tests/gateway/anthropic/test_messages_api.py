@@ -11,6 +11,7 @@ from intarsia.settings import load_settings
 from intarsia_gateway.anthropic.request import MessageRequest
 from tests.gateway import calls
 from tests.gateway.calls import CITY_TOOL, anthropic_client, complete, file_of, picture
+from tests.support.text_pdfs import text_pdf
 
 SCHEMA = CITY_TOOL["function"]["parameters"]
 TOOL = {"name": "weather", "input_schema": SCHEMA}
@@ -53,7 +54,7 @@ def prompt_tokens(message):
 
 
 def test_images_and_documents_are_answered_and_counted_as_in_a_chat(messages, http, client):
-    photo, pdf = file_of(picture(1)), file_of(picture(2), "PDF")
+    photo, pdf = file_of(picture(1)), text_pdf(["Rakes cost 12 pounds at the shop by the river"] * 3)
     file_id = client.files.create(file=("a.png", photo), purpose="vision").id
     blocks = [attached("image", photo), attached("document", pdf)]
     blocks += [{"type": "image", "source": {"type": "file", "file_id": file_id}}]
