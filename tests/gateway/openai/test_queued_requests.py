@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import pytest
 
+from intarsia.jobs.keys import model_shard
 from intarsia.telemetry.metrics import Metrics
 from intarsia.transport.connections import queue_redis
 from intarsia.transport.fleet import Announcer
@@ -110,3 +111,20 @@ def test_a_thousand_open_streams_share_a_few_redis_connections(lone_gateway):
         stack.wait_for_metric("intarsia_queue_depth", 990)
         opened.close()
         wait_until(lambda: stack.metric("intarsia_queue_depth") == 0, interval=0.1)
+
+
+def test_a_decision_whose_client_leaves_cancels_the_job_of_every_question(lone_gateway):
+    stack = lone_gateway()
+    questions = [{"type": "predicate", "instructions": f"Is it {n}?"} for n in range(3)]
+    with (
+        http_client(stack.gateways[0]) as http,
+        announced(stack, stack.model),
+        stack.queue.client() as redis,
+    ):
+        unfinished = f"{model_shard(stack.model)}open:live"
+        with send_raw(stack.gateways[0], {"input": "x", "questions": questions}, "/v1/decisions"):
+            wait_until(lambda: redis.zcard(unfinished) == len(questions))
+            job_ids = redis.zrange(unfinished, 0, -1)
+        for job_id in job_ids:
+            wait_for_job(http, job_id.decode(), "cancelled")
+        assert redis.zcard(unfinished) == 0
