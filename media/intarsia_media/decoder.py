@@ -28,7 +28,7 @@ NeededSize = Callable[[int, int], tuple[int, int] | None]
 _T = TypeVar("_T")
 
 # Raise it with any change to the pixels or the text that a file gives. Embeddings go by pixels alone.
-_RULES_VERSION = 6
+_RULES_VERSION = 7
 _PAGE_BYTES_PER_PIXEL = 10  # PDFium's bitmap, the bytes piped from it, and Pillow's image
 _VIDEO_BYTES_PER_PIXEL = 48  # the frames that a codec refers to, and a pair in RGB on both sides of the pipe
 

@@ -126,3 +126,52 @@ async def test_a_font_that_the_pdf_draws_itself_is_not_missing():
         b"/Encoding<</Differences[65/A]>>/FirstChar 65/LastChar 65/Widths[1]>>"
     )
     assert (await pixels_of(written(b"(A) Tj", font, pdf_stream(b"1 0 d0 0 0 1 1 re f"))) < 128).any()
+
+
+def font_with(letter, kind=b"TrueType"):
+    return b"<</Type/Font/Subtype/%s/BaseFont/Arial/Encoding<</Differences[65/uni%04X]>>>>" % (
+        kind,
+        ord(letter),
+    )
+
+
+def filled_in(value):
+    """As programs fill a form, leaving it to the viewer to write the value out."""
+    field = b"<</Type/Annot/Subtype/Widget/FT/Tx/T(n)/V<FEFF%s>/DA(/Helv 24 Tf 0 g)/Rect[0 0 100 50]/F 4>>"
+    form = b"/AcroForm<</Fields[4 0 R]/NeedAppearances true/DR<</Font<</Helv 5 0 R>>>>>>"
+    field %= value.encode("utf-16-be").hex().encode()
+    return one_page(b"/Annots[4 0 R]", field, type_1(b"Helvetica"), catalogue=form)
+
+
+def annotated(kind, letter):
+    annotation = b"<</Type/Annot/Subtype/%s/Rect[0 0 100 50]/F 4/AP<</N 5 0 R>>>>" % kind
+    form = b"/Subtype/Form/BBox[0 0 100 50]/Resources<<%s>>"
+    outer = pdf_stream(b"/X Do", form % b"/XObject<</X 6 0 R>>")
+    inner = pdf_stream(b"BT /F 24 Tf 5 15 Td (A) Tj ET", form % (b"/Font<</F %s>>" % font_with(letter)))
+    return one_page(b"/Annots[4 0 R]", annotation, outer, inner)
+
+
+@pytest.mark.parametrize("sign", "≤₹☑")
+async def test_a_sign_that_no_font_has_is_named(sign):
+    with pytest.raises(ImageError, match=sign):
+        await decode_all(written(b"(xA5) Tj", font_with(sign, b"Type1")))
+
+
+@pytest.mark.skipif(not Path("/usr/share/fonts/truetype/dejavu").is_dir(), reason="needs fonts-dejavu-core")
+@pytest.mark.parametrize(
+    "pdf",
+    [filled_in("Ж"), annotated(b"FreeText", "Ж"), annotated(b"Stamp", "≤")],
+    ids=["field", "comment", "stamp"],
+)
+async def test_a_font_of_the_systems_stands_in_for_fields_and_comments(pdf):
+    assert np.mean(await pixels_of(pdf) < 128) > 0.005
+
+
+@pytest.mark.parametrize(
+    "pdf",
+    [filled_in("\ua000"), filled_in("a\ua000"), annotated(b"FreeText", "\ua000")],
+    ids=["field", "part of a field", "comment"],
+)
+async def test_a_letter_of_a_field_or_a_comment_that_no_font_has_is_named(pdf):
+    with pytest.raises(ImageError, match="\ua000"):
+        await decode_all(pdf)

@@ -11,6 +11,7 @@ import itertools
 import json
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -82,10 +83,12 @@ class _File:
                 self._page.close()
             self._number, self._page = request["page"], self.document[request["page"] - 1]
         page = self._page
-        if "size" in request and (missing := self._fonts.complete(page)):
-            reply(missing_font=missing)
-        elif "size" in request:
-            _draw(page, *request["size"])
+        if "size" in request:
+            with contextlib.ExitStack() as held:
+                if missing := self._fonts.complete(page) or self._complete_annotations(page, held):
+                    reply(missing_font=missing)
+                else:
+                    _draw(page, *request["size"])
         elif "shown" in request:
             reply(shown=page.get_size())
         elif "layer" in request:
@@ -94,6 +97,27 @@ class _File:
             reply(text=self._text(page)[:_MAX_CHARACTERS])
         else:
             reply(points=_points(page, self._number))
+
+    def _complete_annotations(
+        self, page: pdfium.PdfPage, held: contextlib.ExitStack
+    ) -> tuple[str, str] | None:
+        if not pdfium.raw.FPDFPage_GetAnnotCount(page):
+            return None
+        with self._flattened(page) as flat:
+            return None if flat is page else self._fonts.complete_annotations(page, flat, held)
+
+    @contextlib.contextmanager
+    def _flattened(self, page: pdfium.PdfPage) -> Iterator[pdfium.PdfPage]:
+        """The page with what its annotations show as a part of it."""
+        from intarsia_media.pdf_process import annotations  # a plain page need not wait for this
+
+        if not annotations.has_painted(page):
+            yield page
+            return
+        with contextlib.closing(self._copy[self._number - 1]) as flat:
+            annotations.flatten(flat)
+        with contextlib.closing(self._copy[self._number - 1]) as flat:
+            yield flat
 
     def _text(self, page: pdfium.PdfPage) -> str:
         with contextlib.closing(page.get_textpage()) as letters:
@@ -107,13 +131,9 @@ class _File:
         return turned(found, layer["turn"]).text if found.verdict == "sound" else ""
 
     def _layer(self, page: pdfium.PdfPage) -> dict[str, Any]:
-        from intarsia_media.pdf_process import annotations, layer  # drawing alone need not wait for these
+        from intarsia_media.pdf_process import layer  # drawing alone need not wait for this
 
-        if not annotations.has_painted(page):
-            return layer.read_layer(page, page, self._number, self._fonts)
-        with contextlib.closing(self._copy[self._number - 1]) as flat:
-            annotations.flatten(flat)
-        with contextlib.closing(self._copy[self._number - 1]) as flat:
+        with self._flattened(page) as flat:
             return layer.read_layer(page, flat, self._number, self._fonts)
 
 

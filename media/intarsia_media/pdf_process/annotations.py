@@ -7,6 +7,7 @@ import pypdfium2 as pdfium
 from pypdfium2 import raw
 
 from intarsia_media.boxes import Matrix
+from intarsia_media.pdf_process.appearances import PASSWORD, UNSEEN
 from intarsia_media.pdf_process.calls import string
 from intarsia_media.words import Annotation, Box, Field, Link, PageWords
 
@@ -37,14 +38,12 @@ _PAINTED = (
     raw.FPDF_ANNOT_INK,
     raw.FPDF_ANNOT_REDACT,
 )
-_UNSEEN = raw.FPDF_ANNOT_FLAG_HIDDEN | raw.FPDF_ANNOT_FLAG_NOVIEW
-_PASSWORD = 1 << 13
 
 
 def add_annotations(found: PageWords, page: pdfium.PdfPage, shown: Matrix) -> None:
     for _, annotation in _each(page):
         kind = raw.FPDFAnnot_GetSubtype(annotation)
-        if raw.FPDFAnnot_GetFlags(annotation) & _UNSEEN:
+        if raw.FPDFAnnot_GetFlags(annotation) & UNSEEN:
             continue
         boxes = _boxes(annotation, shown)
         if kind == raw.FPDF_ANNOT_LINK and (url := _url(page, raw.FPDFAnnot_GetLink(annotation))):
@@ -81,7 +80,7 @@ def _each(page: pdfium.PdfPage) -> Iterator[tuple[int, Any]]:
 
 def _is_painted(page: pdfium.PdfPage, annotation: Any) -> bool:
     kind = raw.FPDFAnnot_GetSubtype(annotation)
-    if raw.FPDFAnnot_GetFlags(annotation) & _UNSEEN:
+    if raw.FPDFAnnot_GetFlags(annotation) & UNSEEN:
         return False
     if kind == raw.FPDF_ANNOT_WIDGET:  # a tick is a letter of some font, and a button is no content
         return not page.formenv or _field_kind(page, annotation) in ("text", "choice", "signature")
@@ -119,7 +118,7 @@ def _field(page: pdfium.PdfPage, widget: Any, box: Box) -> Field | None:
     if not (kind := _field_kind(page, widget)):
         return None
     form = page.formenv
-    is_secret = kind == "text" and raw.FPDFAnnot_GetFormFieldFlags(form, widget) & _PASSWORD
+    is_secret = kind == "text" and raw.FPDFAnnot_GetFormFieldFlags(form, widget) & PASSWORD
     return Field(
         box,
         kind,
