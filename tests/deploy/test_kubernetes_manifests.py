@@ -89,3 +89,8 @@ async def test_keda_counts_the_keys_that_jobs_fill(objects, redis_server):
     with redis_server.client() as redis:
         assert (redis.xlen(live["stream"]), redis.xlen(batch["stream"])) == (2, 1)
         assert redis.zcard(unfinished["listName"]) == 2
+
+
+def test_the_queue_syncs_before_it_replies(objects):
+    [files] = (each["data"] for each in objects.values() if "queue.conf" in each.get("data", {}))
+    assert {"appendonly yes", "appendfsync always"} <= set(files["queue.conf"].splitlines())
