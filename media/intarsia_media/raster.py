@@ -85,7 +85,7 @@ class Raster:
     def __init__(self, data: bytes, settings: Settings) -> None:
         name = image_format(data)
         if name is None:
-            raise _unsupported(data)
+            raise unsupported(data)
         self._name = {"WEBP": "WebP", "HEIF": "HEIC"}.get(name, name)
         self._max_pixels = settings.max_image_pixels
         self.is_jpeg = name == "JPEG"
@@ -202,7 +202,7 @@ class Raster:
             raise ImageError(f"the {self._name} file is damaged or cut short: {detail}") from None
 
 
-def _unsupported(data: bytes) -> ImageError:
+def unsupported(data: bytes) -> ImageError:
     if not data:
         return ImageError("the file is empty")
     if re.match(_CAMERA_RAW, data, re.DOTALL):

@@ -18,7 +18,13 @@ from intarsia.v1.jobs_pb2 import Chat, Message, Part, Sampling
 from intarsia_pipelines.catalogues.fields import Field, fields_of
 from intarsia_pipelines.catalogues.found import Found
 from intarsia_pipelines.catalogues.options import Options
-from intarsia_pipelines.catalogues.questions import FIELD_LABEL, TableQuestions, checked_json, question_about
+from intarsia_pipelines.catalogues.questions import (
+    FIELD_LABEL,
+    TableQuestions,
+    as_read,
+    checked_json,
+    question_about,
+)
 from intarsia_pipelines.runs.journal import Answer, Entry
 from intarsia_pipelines.runs.rows import Row, Source
 
@@ -68,6 +74,7 @@ class FieldQuestions(TableQuestions):
         if result.error:
             return self.field_failure(number, result.error.message)
         self._report_ignored(row, result)
+        blank = as_read(blank, result)
         if field.choices:
             try:
                 return self.answer_of(self._chosen(number, log_likelihoods([result])), blank)

@@ -19,7 +19,7 @@ from intarsia_pipelines.catalogues.options import Options
 from intarsia_pipelines.catalogues.printed import Conventions
 from intarsia_pipelines.catalogues.schema import Schema
 from intarsia_pipelines.catalogues.values import Converter
-from intarsia_pipelines.runs.files import read_file, stamp_of
+from intarsia_pipelines.runs.files import read_picture, stamp_of
 from intarsia_pipelines.runs.journal import Answer, Entry
 from intarsia_pipelines.runs.loops import LOOP
 from intarsia_pipelines.runs.rows import Row, Source, cell_text, plain_name
@@ -72,6 +72,11 @@ def error_of(entry: Entry) -> str:
     )
 
 
+def as_read(blank: Answer, result: Result) -> Answer:
+    """Only the encoder knows which file a URL gave."""
+    return replace(blank, file_hash=blank.file_hash or next(iter(result.content_hashes), ""))
+
+
 class TableQuestions:
     """The same prompts for every row, filled in from its cells."""
 
@@ -106,14 +111,18 @@ class TableQuestions:
 
     def prepare(self, row: Row) -> Prepared:
         builder, source, blank = self._open_image(row)
-        chats = ([question_about(source, prompt)] for prompt in self.prompts(row))
-        return Prepared([builder.chat(chat, self._sampling, PRIORITY_BATCH) for chat in chats], blank)
+        jobs = [
+            builder.chat([question_about(source, prompt)], self._sampling_for(prompt), PRIORITY_BATCH)
+            for prompt in self.prompts(row)
+        ]
+        return Prepared(jobs, blank)
 
     def answer(self, row: Row, result: Result, blank: Answer) -> Answer:
         if result.error:
             return self.failure(row, result.error)
         self._report_ignored(row, result)
-        answer = replace(blank, text=result.text.strip(), finish_reason=result.choices[0].finish_reason or "")
+        reason = result.choices[0].finish_reason or ""
+        answer = replace(as_read(blank, result), text=result.text.strip(), finish_reason=reason)
         return checked_json(answer, result) if self._schema else answer
 
     def failure(self, row: Row, error: IntarsiaError) -> Answer:
@@ -156,6 +165,14 @@ class TableQuestions:
         cells[self._error_column] = error_of(entry) or None
         return cells
 
+    def _sampling_for(self, prompt: str) -> Sampling:
+        """A small model may go on from its one sentence to a report, so a caption is one paragraph."""
+        if prompt != DEFAULT_PROMPT or self._options.prompts or self._schema:
+            return self._sampling
+        sampling = Sampling(stop=[".\n"], include_stop_str_in_output=True)
+        sampling.MergeFrom(self._sampling)
+        return sampling
+
     def _open_image(self, row: Row, detail: str = "auto") -> tuple[JobBuilder, ImageSource, Answer]:
         options, place, stamp = self._options, self._source.locate(row.image), ""
         if isinstance(place, Path):
@@ -164,7 +181,7 @@ class TableQuestions:
             raise ImageError("the URL is not valid Unicode")
         builder = JobBuilder(self._settings, self._settings.model)
         as_video = is_video(place, bool(options.fps or options.num_frames))
-        image = read_file(place, self._settings, as_video) if isinstance(place, Path) else place
+        image = read_picture(place, self._settings, as_video) if isinstance(place, Path) else place
         pages = str(row.page) if row.page else options.pages
         fps, num_frames = (options.fps, options.num_frames) if as_video else (0, 0)
         source = builder.image(

@@ -1,6 +1,7 @@
 """Decides which of a journal's answers still hold."""
 
 import logging
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +11,7 @@ from intarsia.errors import ConfigError, Unavailable
 from intarsia.settings import Settings
 from intarsia_pipelines.catalogues.options import Options
 from intarsia_pipelines.catalogues.questions import DEFAULT_PROMPT
+from intarsia_pipelines.runs.blocking import wait_for
 from intarsia_pipelines.runs.files import hash_of, stamp_of
 from intarsia_pipelines.runs.fleets import names_fleet
 from intarsia_pipelines.runs.journal import Entry, Journal
@@ -53,6 +55,7 @@ def reconcile(journal: Journal, source: Source, digest: str, options: Options, s
     # A model that is away, or that an older journal did not note, is taken to be unchanged.
     weights = _weights(settings) or journal.get("fingerprint", "")
     has_new_weights = weights != (journal.get("fingerprint") or weights)
+    changed_urls = _changed_urls(journal, settings) if options.update and not options.overwrite else ()
     if options.overwrite and journal.get("starting_over") == [wanted, digest] and not has_new_weights:
         options = replace(options, overwrite=False, update=True)  # the same command, so it resumes
     with journal.transaction():
@@ -63,18 +66,26 @@ def reconcile(journal: Journal, source: Source, digest: str, options: Options, s
         if journal.has_answers:
             has_more_tokens = _check_settings(journal.get("settings"), wanted, options)
             note_weights(journal, weights, options, settings)
-            _check_input(journal, source, digest, options)
+            _check_input(journal, source, digest, options, changed_urls)
             if options.retry_failed:
                 journal.forget_failed(and_cut=has_more_tokens)
-        if options.overwrite or options.retry_failed or has_new_weights or not journal.get("round"):
+        is_asked_anew = options.overwrite or options.retry_failed or has_new_weights or changed_urls
+        if is_asked_anew or not journal.get("round"):
             journal.start_round()
+        if options.overwrite or options.update:
+            journal.set("needs_scrub", True)
         journal.set("settings", wanted)
         journal.set("input", digest)
         journal.set("fingerprint", weights)
 
 
 def note_finished(journal: Journal) -> None:
+    """Answers that the output has lost leave the journal only now, so stopping a mistaken run keeps them."""
     journal.set("starting_over", None)
+    if journal.get("needs_scrub"):
+        journal.forget_unstaged()
+        journal.scrub()
+        journal.set("needs_scrub", False)
 
 
 def note_weights(journal: Journal, fingerprint: str, options: Options, settings: Settings) -> None:
@@ -114,10 +125,18 @@ def _check_settings(before: dict[str, Any], wanted: dict[str, Any], options: Opt
     return has_more_tokens
 
 
-def _check_input(journal: Journal, source: Source, digest: str, options: Options) -> None:
+def _changed_urls(journal: Journal, settings: Settings) -> set[str]:
+    from intarsia_pipelines.catalogues.changed_links import changed_links  # here, since it is slow to import
+
+    return wait_for(changed_links(journal.entries(), settings))
+
+
+def _check_input(
+    journal: Journal, source: Source, digest: str, options: Options, changed_urls: Container[str]
+) -> None:
     change = "its rows differ" if digest != journal.get("input") else ""
     for entry in journal.entries():
-        if _has_other_file(entry, source):
+        if entry.key in changed_urls or _has_other_file(entry, source):
             change = change or f"{entry.row.image} has other content"
             journal.forget_row(entry.key)
         if change and not options.update:

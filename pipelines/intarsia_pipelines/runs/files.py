@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from intarsia.errors import ImageError
 from intarsia.jobs.data_url import file_limit, file_too_large
+from intarsia.jobs.videos import container_of
 from intarsia.settings import Settings
 
 if TYPE_CHECKING:
@@ -37,6 +38,17 @@ def read_file(path: Path, settings: Settings, is_video: bool = False) -> bytes:
         return path.read_bytes()
     except (OSError, ValueError) as error:
         raise ImageError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+
+
+def read_picture(path: Path, settings: Settings, is_video: bool) -> bytes:
+    """For sending. A table may name any file, so no other kind leaves this process."""
+    from intarsia_media.pdf import is_pdf  # here, since these import Pillow
+    from intarsia_media.raster import image_format, unsupported
+
+    data = read_file(path, settings, is_video)
+    if not (image_format(data) or is_pdf(data) or container_of(data)):
+        raise unsupported(data)
+    return data
 
 
 async def read_image(

@@ -42,7 +42,7 @@ class Answer:
     error: str = ""
     openai_line: str = ""
     file_stamp: str = ""  # of the local file that was sent
-    file_hash: str = ""
+    file_hash: str = ""  # of that, or of the one that a URL gave
 
 
 @dataclass(frozen=True)
@@ -127,6 +127,10 @@ class Journal:
     def forget_failed(self, and_cut: bool) -> None:
         query = "DELETE FROM answers WHERE error != '' OR (? AND finish_reason = 'length')"
         self._database.execute(query, (and_cut,))
+
+    def forget_unstaged(self) -> None:
+        query = "DELETE FROM answers WHERE row_key NOT IN (SELECT digest || '-' || copy FROM input)"
+        self._database.execute(query)
 
     def forget_all(self) -> None:
         self._database.execute("DELETE FROM answers")

@@ -59,6 +59,7 @@ class Result:
     timeline: Timeline = field(default_factory=Timeline)
     error: IntarsiaError | None = None
     ignored_fields: list[str] = field(default_factory=list)  # what the worker could not honour
+    content_hashes: list[str] = field(default_factory=list)  # the SHA-256 of each image's file, in hex
 
     @property
     def text(self) -> str:
@@ -89,6 +90,7 @@ class Result:
             self.usage.prompt_tokens = event.started.prompt_tokens
             self.usage.image_tokens = event.started.image_tokens
             self.ignored_fields = list(event.started.ignored_fields)
+            self.content_hashes = list(event.started.content_hashes)
         elif event.HasField("final"):
             settle_usage(self.usage, event.final)
             self.timeline = event.final.timeline

@@ -10,7 +10,7 @@ from intarsia.errors import InvalidRequest
 from intarsia_pipelines.catalogues.outputs import WRITERS
 from intarsia_pipelines.catalogues.questions import TableQuestions
 from intarsia_pipelines.runs.journal import Answer, Entry
-from tests.pipelines.catalogues.batch_inputs import SETTINGS, options_for, read, records
+from tests.pipelines.catalogues.batch_inputs import SETTINGS, draw, options_for, read, records
 
 FORMULAS = ["=1+1", "+A1", "-2+3", "@SUM(A1)", "\t=1", " \n=1", "＝1", '=HYPERLINK("x")']
 
@@ -95,3 +95,11 @@ def test_xlsx_holds_text_as_text(tmp_path, caplog):
 def test_jsonl_keeps_every_value_on_one_line(tmp_path):
     values = [*FORMULAS, "a\u2028b\x85", "caf\udce9", {"k": [1, None]}]
     assert [record["=name"] for record in records(written(tmp_path, ".jsonl", values))] == values
+
+
+def test_only_the_default_caption_ends_with_its_first_paragraph(tmp_path):
+    (table := draw(tmp_path, "a.png") / "in.csv").write_text("image,prompt\na.png,\na.png,Write a report.\n")
+    source, rows = read(table)
+    questions = TableQuestions(source, options_for(table), SETTINGS)
+    caption, report = (questions.prepare(row).submissions[0].job.sampling for row in rows)
+    assert (caption.stop, caption.include_stop_str_in_output, report.stop) == ([".\n"], True, [])

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import csv
+import hashlib
 import json
 import os
 import re
@@ -20,11 +21,13 @@ from intarsia.telemetry.metrics import Metrics
 from intarsia.transport.connections import queue_redis
 from intarsia.transport.fleet import Announcer
 from intarsia_cli.summaries import run_batch
+from intarsia_pipelines.runs.journal import open_journal
+from testbed.image_origin import image_origin, png
 from testbed.redis_server import wait_until
 from testbed.vision import picture
 from tests.cli.commands import run, running, the_one_line, tiny_flags
 from tests.media.samples import BLUE, RED, colour_tiff
-from tests.pipelines.catalogues.batch_inputs import draw, draw_pdf, options_for, records
+from tests.pipelines.catalogues.batch_inputs import draw, draw_pdf, options_for, read, records
 
 MARKUP = '<script>alert(1)</script><img src=x onerror="y">'
 
@@ -121,7 +124,7 @@ def test_the_gallery_shows_pages_and_takes_no_markup_from_the_input(batch, tmp_p
     [lines] = re.findall(r'id="rows"[^>]*>([^<]*)', page)
     labels = [json.loads(line)["label"] for line in lines.splitlines()]
     assert labels == [f"{MARKUP}, page 1", f"{MARKUP}, page 2", MARKUP]
-    assert len(set(re.findall(r'id="picture-\d"[^>]*>([^<]+)', page))) == 2
+    assert len(set(re.findall(r'id="picture-[\d-]+"[^>]*>([^<]+)', page))) == 2
 
 
 def test_one_set_of_options_serves_a_mixed_folder_and_none_is_dropped_in_silence(batch, tmp_path, caplog):
@@ -239,3 +242,32 @@ def test_the_window_is_kept_lost_jobs_are_sent_again_and_a_vanished_fleet_ends_t
     with pytest.raises(Unavailable, match="no worker is running"):
         asyncio.run(scenario())
     assert list(job_states(redis_url, "some/model").values()) == [b"finished"] * 3  # cancelled
+
+
+@pytest.mark.parametrize(
+    "schema", [None, '{"properties": {"ok": {"type": "boolean"}}}'], ids=["rows", "fields"]
+)
+def test_update_asks_again_where_a_url_gives_another_file(batch, tiny_stack, tmp_path, schema):
+    files, out = {"same": png(1), "new": png(2)}, tmp_path / "out.jsonl"
+    with image_origin(files.get) as base:
+        (table := tmp_path / "in.txt").write_text("".join(f"{base}/{name}\n" for name in files))
+        assert batch(table, out, schema=schema, per_field=bool(schema)) == 0
+        same, _ = records(out)
+        files["new"] = files["same"]
+        assert batch(table, out, schema=schema, update=True) == 0
+        with open_journal(tmp_path / "out.jsonl.journal") as journal:
+            journal.stage(read(table)[1])
+            read_files = [entry.answers[0].file_hash for entry in journal.entries()]
+        assert read_files == [hashlib.sha256(files["same"]).hexdigest()] * 2 and records(out)[0] == same
+        jobs = NewJobs(tiny_stack)
+        assert batch(table, out, schema=schema, update=True) == 0
+    assert batch(table, out, {"fetch_retries": 0}, schema=schema, update=True) == 0  # the host is gone
+    assert not jobs.ids()
+
+
+def test_a_file_that_is_no_picture_is_never_sent(batch, tiny_stack, tmp_path):
+    (tmp_path / "notes").write_text("private")
+    (table := tmp_path / "in.csv").write_text(f"image,id\n{tmp_path / 'notes'},1\n")
+    jobs = NewJobs(tiny_stack)
+    assert batch(table, tmp_path / "out.jsonl") == 3 and not jobs.ids()
+    assert "is not an image" in records(tmp_path / "out.jsonl")[0]["error"]

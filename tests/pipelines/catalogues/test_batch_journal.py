@@ -173,3 +173,11 @@ def test_a_run_keeps_the_default_prompt_that_it_began_with(folder):
     for name in ("first.html", "second.html"):
         resume(folder, prompts=(), html=folder / name)
         assert '"prompts": ["Describe this image."]' in (folder / name).read_text()
+
+
+def test_the_answer_of_a_row_that_was_removed_leaves_the_journal(folder):
+    *kept, _ = (folder / "input.csv").read_bytes().splitlines(keepends=True)
+    (folder / "input.csv").write_bytes(b"".join(kept))
+    assert resume(folder, update=True) == 3
+    stored = b"".join(path.read_bytes() for path in folder.glob("out.jsonl.journal*"))
+    assert b"A red square." in stored and b"A red tile." not in stored

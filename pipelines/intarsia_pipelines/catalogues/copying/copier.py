@@ -75,7 +75,7 @@ class Copier:
             return Sight(Answer())
         stamp = stamp_of(place) if isinstance(place, Path) else ""
         data = await read_image(place, self._fetcher, self._settings)
-        blank = Answer(file_stamp=stamp, file_hash=hashlib.sha256(data).hexdigest() if stamp else "")
+        blank = Answer(file_stamp=stamp, file_hash=hashlib.sha256(data).hexdigest())
         if not needs_words:
             with suppress(ImageError):  # the vision service says what is wrong, by its own limits
                 return Sight(blank, is_plain_photo=not is_pdf(data) and not await self._is_paper(data))
