@@ -165,6 +165,12 @@ class Driver:
             block_starts=ints(itertools.accumulate(map(len, tables), initial=0)),
             logit_rows=ints(range(len(is_image)) if logit_rows is None else logit_rows),
             states=states,
+            splice_ends=ints(
+                index + np.argmin([*stream.is_image[index:], False])
+                for stream, window in windows
+                for index in range(window.start, window.stop)
+                if stream.is_image[index]
+            ),
         )
 
     def run(self, *chunks, logit_rows=None):

@@ -17,9 +17,8 @@ from benchmarks.serving.results import Results
 from benchmarks.serving.runner import Plan, Runner
 from benchmarks.serving.table import render_table
 from benchmarks.serving.workloads import (
-    HYBRID_WORKLOADS,
-    LARGE_WORKLOADS,
     PAGE_WORKLOADS,
+    PROFILE_WORKLOADS,
     SMALL_WORKLOADS,
     WORKLOADS,
 )
@@ -29,7 +28,7 @@ PROFILES: dict[str, dict[str, object]] = {
     "small": {},
     "large": {
         "config": DEFAULT_SERVERS.with_name("large.toml"),
-        "workloads": LARGE_WORKLOADS,
+        "workloads": PROFILE_WORKLOADS["large"],
         "end_tokens": [151643, 151645],
         "cold_gflop": 5200,
         "step_mb": 1090,
@@ -37,10 +36,26 @@ PROFILES: dict[str, dict[str, object]] = {
     "hybrid": {
         "config": DEFAULT_SERVERS.with_name("large.toml"),
         "servers": ["intarsia", "llama.cpp"],
-        "workloads": HYBRID_WORKLOADS,
+        "workloads": PROFILE_WORKLOADS["hybrid"],
         "end_tokens": [248044, 248046],
         "cold_gflop": 1700,
         "step_mb": 495,
+    },
+    "experts": {
+        "config": DEFAULT_SERVERS.with_name("large.toml"),
+        "servers": ["intarsia", "llama.cpp"],
+        "workloads": PROFILE_WORKLOADS["experts"],
+        "end_tokens": [151643, 151645],
+        "cold_gflop": 700,
+        "step_mb": 390,
+    },
+    "gemma": {
+        "config": DEFAULT_SERVERS.with_name("large.toml"),
+        "servers": ["intarsia", "llama.cpp"],
+        "workloads": PROFILE_WORKLOADS["gemma"],
+        "end_tokens": [2, 475, 476],
+        "cold_gflop": 1350,
+        "step_mb": 1210,
     },
 }
 
@@ -55,7 +70,7 @@ def _pair(text: str) -> tuple[str, str]:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.serving", description=__doc__)
     add = parser.add_argument
-    add("--profile", choices=PROFILES, default="small", help="large and hybrid need --model")
+    add("--profile", choices=PROFILES, default="small", help="all but small need --model")
     add("--config", type=Path, default=DEFAULT_SERVERS, help="TOML file of servers")
     add(
         "--servers",

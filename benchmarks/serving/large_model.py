@@ -19,7 +19,7 @@ from testbed.tiny_models import parts, qwen3_5
 SHAPE = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28, "num_attention_heads": 16}
 
 
-def write(source: Path, out: Path, shape: dict[str, int], vocabulary: Path | None = None) -> None:
+def copy_all_but_weights(source: Path, out: Path, vocabulary: Path | None = None) -> None:
     if not (vocabulary or (source / "tokenizer.json").exists() or (source / "vocab.json").exists()):
         raise SystemExit(f"{source} has no vocabulary: give --vocabulary, such as Qwen3-VL's folder")
     out.mkdir(parents=True)
@@ -28,6 +28,10 @@ def write(source: Path, out: Path, shape: dict[str, int], vocabulary: Path | Non
             shutil.copyfile(path, out / path.name)
     if vocabulary or not (source / "tokenizer.json").exists():
         _write_tokenizer(vocabulary or source, out)
+
+
+def write(source: Path, out: Path, shape: dict[str, int], vocabulary: Path | None = None) -> None:
+    copy_all_but_weights(source, out, vocabulary)
     config = json.loads((source / "config.json").read_bytes())
     if config["model_type"] == "qwen3_5":
         parts.save_weights(out, qwen3_5.random_weights(config, 0, []))

@@ -286,11 +286,11 @@ async def hybrid_photo(trial: Trial, round_index: int) -> None:
     trial.result.add("hybrid-again", answer.first_token_s)
 
 
-async def large_prefill(trial: Trial, round_index: int) -> None:
+async def large_prefill(trial: Trial, round_index: int, row: str = "large-prefill") -> None:
     body = trial.server.body(
         long_text(LARGE_PREFILL_TOKENS, round_index), None, SHORT_TOKENS, temperature=HOT
     )
-    trial.result.add("large-prefill", (await trial.server.send(body)).first_token_s)
+    trial.result.add(row, (await trial.server.send(body)).first_token_s)
 
 
 async def large_decode_long(trial: Trial, round_index: int) -> None:
@@ -362,12 +362,21 @@ WORKLOADS = {
     "hybrid-photo": Workload(hybrid_photo),
     "hybrid-decode-1": Workload(partial(decode, 1, prefix="hybrid-", temperature=HOT)),
     "hybrid-decode-8": Workload(partial(decode, 8, prefix="hybrid-", temperature=HOT)),
+    "experts-prefill": Workload(partial(large_prefill, row="experts-prefill")),
+    "experts-decode-1": Workload(partial(decode, 1, prefix="experts-", temperature=HOT)),
+    "experts-decode-8": Workload(partial(decode, 8, prefix="experts-", temperature=HOT)),
+    "gemma-photo": Workload(partial(large_photo, row="gemma-photo")),
+    "gemma-decode-1": Workload(partial(decode, 1, prefix="gemma-", temperature=HOT)),
     "accuracy": Workload(accuracy, once=True),
     "memory": Workload(memory, once=True),
     "idle": Workload(idle, once=True),
 }
-LARGE_WORKLOADS = [name for name in WORKLOADS if name.startswith("large-")]
-HYBRID_WORKLOADS = [name for name in WORKLOADS if name.startswith("hybrid-")]
+PROFILE_WORKLOADS = {
+    profile: [name for name in WORKLOADS if name.startswith(f"{profile}-")]
+    for profile in ("large", "hybrid", "experts", "gemma")
+}
 SMALL_WORKLOADS = [
-    name for name in WORKLOADS if name not in PAGE_WORKLOADS + LARGE_WORKLOADS + HYBRID_WORKLOADS
+    name
+    for name in WORKLOADS
+    if name not in PAGE_WORKLOADS and name.partition("-")[0] not in PROFILE_WORKLOADS
 ]

@@ -36,6 +36,9 @@ _BASES |= {name: ["text_only", "qwen2_vl"] for name in LAST_TOKEN_EMBEDDERS}
 MIXTURES = ("qwen3_moe", "granitemoe", "qwen3_vl_moe", "qwen3_5_moe")
 _MODULES |= dict.fromkeys(MIXTURES, "mixtures")
 _BASES |= {name: ["text_only", "qwen2_vl", "qwen3_5"] for name in MIXTURES}
+GEMMAS = ("gemma3", "gemma4", "gemma4_moe")
+_MODULES |= dict.fromkeys(GEMMAS, "gemma")
+_BASES |= {name: ["llava"] for name in GEMMAS}
 
 
 def cache_folder():

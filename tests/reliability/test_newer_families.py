@@ -12,7 +12,7 @@ from tests.runtime.models.helpers import tiny_family
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_moe"])
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4_moe"])
 def test_an_answer_goes_on_after_a_kill_with_the_same_tokens(name):
     photos = [image_part(file_of(picture(3, (320, 256))))] if tiny_family(name).sees_images else []
     question = user(*photos, "Describe the colour of the cat, and then the text on the picture, at length.")

@@ -22,6 +22,8 @@ _PROCESSORS = {
     "qwen2_5_vl": ("Qwen2_5_VLProcessor", "Qwen2VLImageProcessorPil"),
     "qwen3_vl": ("Qwen3VLProcessor", "Qwen2VLImageProcessorPil"),
     "qwen3_5": ("Qwen3VLProcessor", "Qwen2VLImageProcessorPil"),
+    "gemma3": ("Gemma3Processor", "Gemma3ImageProcessorPil"),
+    "gemma4": ("Gemma4Processor", "Gemma4ImageProcessorPil"),
 }
 _PROCESSORS |= dict.fromkeys(("qwen3_vl_moe", "qwen3_5_moe"), _PROCESSORS["qwen3_vl"])
 
@@ -124,6 +126,8 @@ class TransformersOracle:
 
         options = _read(model, "processor_config.json")
         options.pop("processor_class", None)
+        if processor is transformers.Gemma4Processor:
+            options |= {"feature_extractor": None, "video_processor": None}
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(model)
         self.processor = WithoutVideo(
             image_processor=image_processor.from_pretrained(model),
@@ -145,6 +149,8 @@ class TransformersOracle:
         images = [part["image"] for turn in messages for part in turn["content"] if part["type"] == "image"]
         text = self.processor.apply_chat_template(messages, add_generation_prompt=True)
         options = {"high": {}, "low": {"do_resize": False, "do_image_splitting": False}}[detail]
+        if self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token):
+            options["add_special_tokens"] = False  # as `apply_chat_template` does when it tokenises
         return self.processor(text=[text], images=images or None, return_tensors="pt", **options)
 
     def prompt_ids(self, messages, detail="high"):
@@ -153,7 +159,7 @@ class TransformersOracle:
     def embed(self, image):
         """[rows, width] of all the image's pieces, with any deep-stack features in further columns."""
         inputs = self.inputs([{"role": "user", "content": [{"type": "image", "image": image}]}])
-        names = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
+        names = ("pixel_values", "pixel_attention_mask", "image_grid_thw", "image_position_ids")
         with torch.inference_mode():
             output = self.network.model.get_image_features(**{n: inputs[n] for n in names if n in inputs})
         blocks = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]

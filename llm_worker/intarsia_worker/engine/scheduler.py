@@ -195,7 +195,8 @@ class Scheduler:
         # A prefix that another sequence computes in this step is a hit in the next.
         if not filling.isdisjoint(wanted_keys) or self._awaits_image(sequence):
             return 0, 0
-        return sequence.num_computed_tokens, min(sequence.ready_end(), sequence.num_computed_tokens + budget)
+        begin = sequence.num_computed_tokens
+        return begin, sequence.chunk_end(min(sequence.ready_end(), begin + budget))
 
     def _skip_cached_blocks(self, sequence: Sequence) -> list[bytes]:
         """Returns the keys that would take it further: any that lack a snapshot, and the first that missed.

@@ -29,6 +29,7 @@ class Sequence:
     salt: bytes = b""  # whatever else changes the keys and values
     is_live: bool = True
     request: object = None  # the same for all choices of one request
+    has_whole_slots: bool = False  # a slot's tokens see each other, so a chunk never ends among them
 
     draft: list[int] = field(default_factory=list)  # guesses at the tokens that follow
     num_computed_tokens: int = 0
@@ -62,6 +63,13 @@ class Sequence:
             if not slot.is_ready:
                 return max(slot.position, self.num_computed_tokens)
         return len(self.token_ids)
+
+    def chunk_end(self, wanted: int) -> int:
+        """Where the next chunk can end: at `wanted`, before it, or else as soon after it as it may."""
+        slot = next(self.slots_between(wanted, wanted), None) if self.has_whole_slots else None
+        if slot is None:
+            return wanted
+        return slot.position if slot.position > self.num_computed_tokens else slot.end
 
     def block_key(self, index: int, block_size: int) -> bytes:
         """Identifies the whole prefix that a full block ends. Placeholders look alike, so content counts."""

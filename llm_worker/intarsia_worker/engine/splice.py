@@ -16,6 +16,7 @@ def build_batch(
 ) -> StepBatch:
     token_ids: list[int] = []
     splice_rows: list[int] = []
+    splice_ends: list[int] = []
     splice_values = [np.empty((0, embedding_width), np.float32)]
     block_ids: list[int] = []
     block_starts = [0]
@@ -27,6 +28,7 @@ def build_batch(
         for slot in sequence.slots_between(chunk.begin, chunk.end):
             begin, end = max(slot.position, chunk.begin), min(slot.end, chunk.end)
             splice_rows += range(row_offset + begin, row_offset + end)
+            splice_ends += [slot.end] * (end - begin)
             splice_values.append(prompt.embeddings[slot][begin - slot.position : end - slot.position])
         block_ids += sequence.block_ids[: -(-chunk.end // block_size)]
         block_starts.append(len(block_ids))
@@ -51,6 +53,7 @@ def build_batch(
         block_starts=_ints(block_starts),
         logit_rows=_ints(logit_rows),
         states=_state_moves(chunks, token_starts) if chunks[0].sequence.state_saves else None,
+        splice_ends=_ints(splice_ends),
     )
 
 

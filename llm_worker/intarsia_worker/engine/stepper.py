@@ -47,6 +47,7 @@ class Stepper:
     def add(self, generation: Generation) -> None:
         self._generations[generation.sequence] = generation
         generation.sequence.request = generation.prompt
+        generation.sequence.has_whole_slots = any(kind.sees_whole_images for kind in self._decoder.attentions)
         self.scheduler.add(generation.sequence)
 
     def remove(self, generation: Generation) -> None:

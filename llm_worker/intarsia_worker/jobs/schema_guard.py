@@ -9,7 +9,7 @@ from intarsia.errors import InvalidRequest
 from intarsia.schemas.effort import are_plain
 from intarsia.v1.jobs_pb2 import Job
 from intarsia_worker.text import rehearsal
-from intarsia_worker.text.calls.formats import ToolSupport
+from intarsia_worker.text.calls.formats import Notation, ToolSupport
 from intarsia_worker.text.calls.prompting import callable_tools
 
 MAX_VERDICTS = 1024
@@ -34,7 +34,7 @@ class SchemaGuard:
         if key not in self._verdicts:
             async with self._turn:
                 if key not in self._verdicts:
-                    self._verdicts[key] = await _ends_within_limits(data, support.format.has_parameter_tags)
+                    self._verdicts[key] = await _ends_within_limits(data, support.format.notation)
                     if len(self._verdicts) > MAX_VERDICTS:
                         del self._verdicts[next(iter(self._verdicts))]
         if not self._verdicts[key]:
@@ -45,9 +45,9 @@ class SchemaGuard:
             )
 
 
-async def _ends_within_limits(job: bytes, has_parameter_tags: bool) -> bool:
+async def _ends_within_limits(job: bytes, notation: Notation) -> bool:
     # In a session of its own, so that the signal which stops a stack is not taken for a verdict.
-    command = sys.executable, "-P", "-m", rehearsal.__name__, str(has_parameter_tags)
+    command = sys.executable, "-P", "-m", rehearsal.__name__, notation.name
     process = await asyncio.create_subprocess_exec(
         *command, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True
     )

@@ -7,7 +7,7 @@ from intarsia_runtime.tokenizers.base import Tokenizer
 from intarsia_worker.text.answer_shape import AnswerShape, Thinking
 from intarsia_worker.text.calls.arguments import arguments_of
 from intarsia_worker.text.calls.prompting import callable_tools, must_call
-from intarsia_worker.text.tags import END_THINK, THINK, Tags
+from intarsia_worker.text.tags import Tags
 from intarsia_worker.text.template import ChatTemplate
 
 MAX_CALLS = 64  # in one answer
@@ -31,15 +31,19 @@ def answer_shape(
         ignored.append("tools")
     functions = {}
     for index, tool in tools.items():
-        functions[tool.name] = arguments = arguments_of(tool, call_format.has_parameter_tags, index)
+        functions[tool.name] = arguments = arguments_of(tool, call_format.notation, index)
         ignored += [f"tools[{index}].function.parameters"] if arguments.is_loosened else []
     if must_call(chat) and job.sampling.json_schema:
         ignored.append("response_format")
+    thought_tags = template.thought_tags
     is_single = chat.forbids_parallel_calls or chat.tool_choice == "function" or call_format.between is None
     return AnswerShape(
         job_id=job.id,
-        tags=Tags(tokenizer, [THINK, END_THINK, *(call_format.texts if functions else ())]),
+        tags=Tags(
+            tokenizer, [thought_tags.opening, thought_tags.closing, *(call_format.texts if functions else ())]
+        ),
         thinking=_thinking(chat, prompt_ids, tokenizer, template),
+        thought_tags=thought_tags,
         json_schema=job.sampling.json_schema,
         call_format=call_format,
         functions=functions,
@@ -61,16 +65,15 @@ def strips_first_space(job: Job, prompt_ids: Sequence[int], tokenizer: Tokenizer
 def _thinking(
     chat: Chat, prompt_ids: Sequence[int], tokenizer: Tokenizer, template: ChatTemplate
 ) -> Thinking:
-    if not template.knows_thoughts and THINK not in tokenizer.control_tokens:
+    opening, closing = template.thought_tags.opening, template.thought_tags.closing
+    if not template.knows_thoughts and opening not in tokenizer.control_tokens:
         return Thinking.NEVER
     if chat.continue_final_message:
         begun = "".join(part.text for part in chat.messages[-1].parts).lstrip()
-        return Thinking.BEGUN if begun.startswith(THINK) and END_THINK not in begun else Thinking.NEVER
+        return Thinking.BEGUN if begun.startswith(opening) and closing not in begun else Thinking.NEVER
     tail = b"".join(map(tokenizer.spelling, prompt_ids[-_TAIL_TOKENS:])).rstrip()
-    if tail.endswith(THINK.encode()):
+    if tail.endswith(opening.encode()):
         return Thinking.BEGUN
     return (
-        Thinking.OPTIONAL
-        if template.thinks and not tail.endswith(END_THINK.encode())
-        else Thinking.UNEXPECTED
+        Thinking.OPTIONAL if template.thinks and not tail.endswith(closing.encode()) else Thinking.UNEXPECTED
     )

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from intarsia.tensors import FloatArray, IntArray
 from intarsia_worker.engine.sampler import Draw, Sampled, sample
 
@@ -42,6 +44,22 @@ class StepBatch:
     block_starts: IntArray  # [sequences + 1], where each sequence begins in block_ids
     logit_rows: IntArray  # the tokens whose logits are wanted, ascending; may be empty
     states: StateMoves | None = None  # for a decoder with recurrent state
+    splice_ends: IntArray | None = None  # [spliced], where in its sequence each one's image ends
+
+    def visible_ends(self, indexes: IntArray) -> IntArray:
+        """How far each token sees if it sees its whole image, given its index in its sequence."""
+        ends = indexes + 1
+        if self.splice_ends is not None:
+            ends[self.splice_rows] = self.splice_ends
+            lengths = np.diff(self.token_starts)
+            if (ends > np.repeat(self.past_lens + lengths, lengths)).any():
+                raise ValueError("a chunk ends inside an image")
+        return ends
+
+    def table_ids(self, image_token_id: int) -> IntArray:
+        token_ids = self.token_ids.astype(np.int32)
+        token_ids[self.splice_rows] = image_token_id
+        return token_ids
 
 
 class Runner(ABC):

@@ -8,11 +8,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from intarsia_runtime.checkpoints.decoder_weights import LAYER_TABLE
 from intarsia_runtime.models.base import DecoderSpec
-from intarsia_runtime.models.layers import Attention, DeltaNet, Experts, Mixer, Mlp, RmsNorm, SwiGlu
+from intarsia_runtime.models.layers import (
+    Attention,
+    DeltaNet,
+    DenseAndExperts,
+    Experts,
+    LayerInput,
+    Part,
+    RmsNorm,
+    SwiGlu,
+)
 
 # (place, queries, keys, values) -> attended values; each tensor is [batch, heads, length, head_size].
-# `place` counts only the layers that keep KV pages.
+# `place` counts only the layers of attention. One that borrows its keys and values gives 0 heads of them.
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 # (layer's index, its net, taps, inputs, log decays, strengths) -> what the queries read. All are float32:
 # [taps, channels], [tokens, channels], twice [tokens, value heads], and [tokens, value heads, head_size].
@@ -23,11 +33,12 @@ Recur = Callable[[int, DeltaNet, Tensor, Tensor, Tensor, Tensor], Tensor]
 class _Step:
     """What mixers need to know about a step's tokens."""
 
-    query_turn: Sequence[Tensor]  # cosines and sines
-    key_turn: Sequence[Tensor]
+    turns: Mapping[int, Sequence[Sequence[Tensor]]]  # by first angle: queries' and keys' cosines and sines
     attend: Attend
     places: Mapping[int, int]  # by layer
     recur: Recur | None
+    embedded: Tensor
+    table_ids: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -50,26 +61,44 @@ class Decoder:
         deepstack: Sequence[Tensor],  # like `hidden`, for the first layers; zero outside images
         attend: Attend,
         recur: Recur | None = None,
+        table_ids: Tensor | None = None,  # [tokens], for layers with inputs of their own
     ) -> Tensor:
-        cos, sin = (torch.cat((half, half), dim=-1) for half in (cos, sin))
-        key_turn = [table.unsqueeze(1).type_as(hidden) for table in (cos, sin)]
-        query_turn = [(table * query_scales).unsqueeze(1).type_as(hidden) for table in (cos, sin)]
-        places = {index: place for place, index in enumerate(self.spec.kv_pages)}
-        step = _Step(query_turn, key_turn, attend, places, recur)
+        turns = {}
+        for kind in {kind.first_angle: kind for kind in self.spec.attentions}.values():
+            own = (
+                (cos, sin)
+                if self.spec.has_plain_attention
+                else (cos[..., kind.angles], sin[..., kind.angles])
+            )
+            tables = [torch.cat((half, half), dim=-1) for half in own]
+            key_turn = [table.unsqueeze(1).type_as(hidden) for table in tables]
+            query_turn = [(table * query_scales).unsqueeze(1).type_as(hidden) for table in tables]
+            turns[kind.first_angle] = query_turn, key_turn
+        attending = (
+            index for index, layer in enumerate(self.spec.layers) if isinstance(layer.mixer, Attention)
+        )
+        places = {index: place for place, index in enumerate(attending)}
+        step = _Step(turns, attend, places, recur, hidden, table_ids)
         for index, layer in enumerate(self.spec.layers):
-            normed = self._norm(layer.mixer_norm, hidden, f"{index}.mixer_norm")
-            hidden = hidden + self._apply(layer.mixer, index, normed, step)
-            normed = self._norm(layer.mlp_norm, hidden, f"{index}.mlp_norm")
-            hidden = hidden + self._apply(layer.mlp, index, normed, step)
+            for name, norm, part in layer.parts:
+                normed = self._norm(norm, hidden, f"{index}.{name}_norm") if norm else hidden
+                out = self._apply(part, index, normed, hidden, step)
+                if layer.out_norm:
+                    out = self._norm(layer.out_norm, out, f"{index}.{name}_out_norm")
+                hidden = hidden + out
+            if layer.is_scaled:
+                hidden = hidden * self.weights[f"{index}.scale"]
             if index < len(deepstack):
                 hidden = hidden + deepstack[index]
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
-        head = self.weights["embedding" if self.spec.tied_head else "head"]
-        return functional.linear(self._norm(self.spec.norm, hidden, "norm"), head)
+        head, cap = self.weights["embedding" if self.spec.tied_head else "head"], self.spec.logit_cap
+        logits = functional.linear(self._norm(self.spec.norm, hidden, "norm"), head)
+        return (logits / cap).tanh() * cap if cap else logits
 
-    def _apply(self, part: Mixer | Mlp, index: int, rows: Tensor, step: _Step) -> Tensor:
+    def _apply(self, part: Part, index: int, rows: Tensor, stream: Tensor, step: _Step) -> Tensor:
+        """`rows` are `stream` after the part's norm."""
         match part:
             case Attention():
                 return self._attention(part, index, rows, step)
@@ -78,9 +107,30 @@ class Decoder:
             case SwiGlu():
                 return _mlp(part, rows, self.weights[f"{index}.gate_up"], self.weights[f"{index}.down"])
             case Experts():
-                return self._experts(part, index, rows.flatten(0, 1)).view_as(rows)
+                return self._experts(part, index, rows, rows)
+            case DenseAndExperts(norm=norm):
+                inputs = (self._norm(norm, stream, f"{index}.{name}_norm") for name in ("experts", "router"))
+                mixed = self._norm(
+                    norm, self._experts(part.experts, index, *inputs), f"{index}.experts_out_norm"
+                )
+                dense = self._apply(part.dense, index, rows, stream, step)
+                return self._norm(norm, dense, f"{index}.dense_out_norm") + mixed
+            case LayerInput():
+                return self._own_input(part, index, rows, step)
             case _:
                 assert_never(part)
+
+    def _own_input(self, own: LayerInput, index: int, rows: Tensor, step: _Step) -> Tensor:
+        assert step.table_ids is not None
+        projected = self._linear(step.embedded, f"{index}.own_projection")
+        projected = functional.rms_norm(
+            projected, (own.size,), self.weights[f"{index}.own_norm"], own.norm.eps
+        )
+        entries = self.weights[LAYER_TABLE][:, index * own.size : (index + 1) * own.size][step.table_ids]
+        gates = functional.gelu(self._linear(rows, f"{index}.own_gate"), approximate="tanh")
+        return self._linear(
+            gates * (projected + entries.view_as(gates) * own.table_scale), f"{index}.own_out"
+        )
 
     def _attention(self, attention: Attention, index: int, rows: Tensor, step: _Step) -> Tensor:
         (batch, length), heads, size = rows.shape[:2], attention.qkv_heads, attention.head_size
@@ -89,11 +139,14 @@ class Decoder:
             part.view(batch, length, count, size) for part, count in zip(parts, heads, strict=True)
         )
         if norm := attention.qk_norm:
-            query_gains, key_gains = self.weights[f"{index}.qk_norms"].split([size, size])
-            queries = functional.rms_norm(queries, (size,), query_gains, norm.eps)
-            keys = functional.rms_norm(keys, (size,), key_gains, norm.eps)
-        queries = _rotate(queries.transpose(1, 2), size, *step.query_turn)
-        keys = _rotate(keys.transpose(1, 2), size, *step.key_turn)
+            gains = self.weights[f"{index}.qk_norms"]  # of the queries, and then of any keys
+            queries = functional.rms_norm(queries, (size,), gains[:size], norm.eps)
+            keys = functional.rms_norm(keys, (size,), gains[-size:], norm.eps)
+        if norm := attention.value_norm:
+            values = functional.rms_norm(values, (size,), None, norm.eps)
+        query_turn, key_turn = step.turns[attention.first_angle]
+        queries = _rotate(queries.transpose(1, 2), size, *query_turn)
+        keys = _rotate(keys.transpose(1, 2), size, *key_turn)
         attended = step.attend(step.places[index], queries, keys, values.transpose(1, 2))
         attended = attended.transpose(1, 2).reshape(batch, length, attention.num_heads * size)
         if attention.gated:
@@ -113,12 +166,14 @@ class Decoder:
         read = functional.rms_norm(read, (net.head_size,), gains, net.norm.eps).flatten(1)
         return self._linear((read * functional.silu(gates)).type_as(rows), f"{index}.out").view_as(rows)
 
-    def _experts(self, experts: Experts, index: int, rows: Tensor) -> Tensor:
+    def _experts(self, experts: Experts, index: int, rows: Tensor, routed: Tensor) -> Tensor:
         """It waits for the device to say which experts are used, so it can be neither traced nor a graph."""
-        scores = self._linear(rows, f"{index}.router").float()
+        scores = self._linear(routed.flatten(0, 1), f"{index}.router").float()
         shares, picks = scores[:, : experts.count].softmax(dim=1).topk(experts.num_active)
         if experts.renormalised:
             shares = shares / shares.sum(dim=1, keepdim=True)
+        if (factors := self.weights.get(f"{index}.expert_factors")) is not None:
+            shares = shares * factors[picks]
         if experts.has_shared:
             shares = torch.cat((shares, scores[:, experts.count :].sigmoid()), dim=1)
             picks = functional.pad(picks, (0, 1), value=experts.count)
@@ -127,12 +182,12 @@ class Decoder:
             for name in ("gate_up", "down")
         )
         order = picks.flatten().argsort(stable=True)
-        tiles = rows[order // experts.num_picks].split(picks.flatten().bincount().tolist())
+        tiles = rows.flatten(0, 1)[order // experts.num_picks].split(picks.flatten().bincount().tolist())
         results = [
             _mlp(experts.expert, tile, gate_ups[i], downs[i]) for i, tile in enumerate(tiles) if len(tile)
         ]
         by_token: Tensor = torch.cat(results)[order.argsort()].unflatten(0, picks.shape)
-        return (by_token * shares[..., None]).sum(dim=1).type_as(rows)
+        return (by_token * shares[..., None]).sum(dim=1).type_as(rows).view_as(rows)
 
     def _linear(self, rows: Tensor, name: str) -> Tensor:
         return functional.linear(rows, self.weights[name], self.weights.get(f"{name}_bias"))
@@ -143,7 +198,8 @@ class Decoder:
 
 def _mlp(mlp: SwiGlu, rows: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
     gate, up = functional.linear(rows, gate_up).split([mlp.inner_size] * 2, dim=-1)
-    return functional.linear(functional.silu(gate) * up, down)
+    gate = functional.gelu(gate, approximate="tanh") if mlp.is_gelu else functional.silu(gate)
+    return functional.linear(gate * up, down)
 
 
 def _rotate(heads: Tensor, size: int, cos: Tensor, sin: Tensor) -> Tensor:

@@ -5,9 +5,8 @@ import json
 from intarsia.schemas.lark import json_rules, literal
 from intarsia_runtime.tokenizers.base import Tokenizer
 from intarsia_worker.text.answer_shape import AnswerShape, Thinking
-from intarsia_worker.text.calls.arguments import SHARED_RULES
+from intarsia_worker.text.calls.arguments import shared_rules
 from intarsia_worker.text.grammar import Grammar, grammar_tokenizer
-from intarsia_worker.text.tags import END_THINK, THINK
 
 _GAP = r"/\n{1,2}/?"  # between a thought and what is held to a schema
 
@@ -27,11 +26,11 @@ def answer_lark(shape: AnswerShape) -> str:
     after_thought = "thought answer" if is_free else f"thought {_GAP} answer"
     start = {
         Thinking.BEGUN: after_thought,
-        Thinking.OPTIONAL: f"{tags.in_grammar(THINK)} {after_thought} | answer",
+        Thinking.OPTIONAL: f"{tags.in_grammar(shape.thought_tags.opening)} {after_thought} | answer",
     }
     rules = [f"start: {start.get(shape.thinking, 'answer')}", "TEXT: /(?s:.*)/", *_answer_rules(shape)]
     if shape.thinking in start:
-        rules.append(_text_until("thought", END_THINK, shape))
+        rules.append(_text_until("thought", shape.thought_tags.closing, shape))
     if shape.functions:
         rules += _call_rules(shape)
     return "\n".join(rules)
@@ -75,5 +74,5 @@ def _call_rules(shape: AnswerShape) -> list[str]:
             for index, (name, arguments) in zip(names, shape.functions.items(), strict=True)
         ),
         *(arguments.rules for arguments in shape.functions.values()),
-        SHARED_RULES,
+        shared_rules(written),
     ]

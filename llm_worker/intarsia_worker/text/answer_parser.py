@@ -8,7 +8,6 @@ from intarsia_worker.text.answer_shape import AnswerShape, Thinking
 from intarsia_worker.text.calls.reader import CallReader
 from intarsia_worker.text.detokenizer import Detokenizer
 from intarsia_worker.text.scanner import Reading, Scanner
-from intarsia_worker.text.tags import END_THINK, THINK
 
 
 class AnswerParser:
@@ -50,11 +49,14 @@ class AnswerParser:
     def _read(self) -> Reading[None]:
         shape, scanner, symbols = self._shape, self._scanner, self._shape.tags.with_symbols
         if self._is_thinking or (
-            shape.thinking is not Thinking.NEVER and (yield from scanner.accept(symbols(THINK)))
+            shape.thinking is not Thinking.NEVER
+            and (yield from scanner.accept(symbols(shape.thought_tags.opening)))
         ):
             self._is_thinking = True
             yield from scanner.skip_space()
-            yield from scanner.relay_until(symbols(END_THINK), self._send_reasoning, trims=True)
+            yield from scanner.relay_until(
+                symbols(shape.thought_tags.closing), self._send_reasoning, trims=True
+            )
             self._is_thinking = False
             yield from scanner.skip_space()
         opening = symbols(shape.call_format.opening)

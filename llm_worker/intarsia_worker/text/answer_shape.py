@@ -8,6 +8,7 @@ from enum import Enum, auto
 from intarsia_worker.text.calls.arguments import Arguments
 from intarsia_worker.text.calls.formats import CallFormat
 from intarsia_worker.text.tags import Tags
+from intarsia_worker.text.thoughts import ThoughtTags
 
 
 class Thinking(Enum):
@@ -24,6 +25,7 @@ class AnswerShape:
     job_id: str
     tags: Tags
     thinking: Thinking
+    thought_tags: ThoughtTags
     json_schema: str
     call_format: CallFormat
     functions: Mapping[str, Arguments]  # those that may be called, by name

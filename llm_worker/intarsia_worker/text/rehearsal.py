@@ -1,6 +1,6 @@
 """A program that compiles a job's schemas within limits, and only says by its exit whether that ended.
 
-Its input is a `Job` with tools and a JSON schema, and its argument says whether calls have parameter tags.
+Its input is a `Job` with tools and a JSON schema, and its argument names the notation of calls.
 """
 
 import json
@@ -14,13 +14,14 @@ from intarsia.errors import InvalidRequest
 from intarsia.schemas.lark import json_rules
 from intarsia.schemas.repair import enforceable_schema
 from intarsia.v1.jobs_pb2 import Job
-from intarsia_worker.text.calls.arguments import SHARED_RULES, arguments_of
+from intarsia_worker.text.calls.arguments import arguments_of, shared_rules
+from intarsia_worker.text.calls.formats import Notation
 
 MAX_CPU_SECONDS = 4
 MAX_MEBIBYTES = 512
 
 
-def rehearse(job: Job, has_parameter_tags: bool) -> None:
+def rehearse(job: Job, notation: Notation) -> None:
     """A schema's faults are left for the worker, which meets them as soon."""
     parts = []
     with suppress(InvalidRequest, ValueError):
@@ -29,11 +30,11 @@ def rehearse(job: Job, has_parameter_tags: bool) -> None:
             parts.append(json_rules(json.loads(schema), "json", keeps_order=True))
     for index, tool in enumerate(job.chat.tools):
         with suppress(InvalidRequest):
-            arguments = arguments_of(tool, has_parameter_tags, index)
+            arguments = arguments_of(tool, notation, index)
             parts.append((arguments.expression, arguments.rules))
     if parts:
         expressions, rules = zip(*parts, strict=True)
-        source = "\n".join([f"start: {' | '.join(expressions)}", *rules, SHARED_RULES])
+        source = "\n".join([f"start: {' | '.join(expressions)}", *rules, shared_rules()])
         LLMatcher(LLTokenizer("byte"), source, log_level=0).compute_bitmask()
 
 
@@ -42,4 +43,4 @@ if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CPU, (MAX_CPU_SECONDS, MAX_CPU_SECONDS))
     if sys.platform == "linux":  # no other system keeps to it
         resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEBIBYTES * 2**20,) * 2)
-    rehearse(Job.FromString(sys.stdin.buffer.read()), sys.argv[1] == "True")
+    rehearse(Job.FromString(sys.stdin.buffer.read()), Notation[sys.argv[1]])

@@ -33,6 +33,8 @@ class PromptRenderer:
         sources = [part.image for turn in messages for part in turn.parts if part.HasField("image")]
         if marker := self._family.video_marker:
             rendered = rendered.replace(marker, self._family.image_marker.join(self._family.video_edges))
+        if marker := self._family.image_marker:
+            rendered = rendered.replace(marker, marker.join(self._family.image_edges))
         segments = self._marks.split(rendered)  # text, mark, text, ..., text
         num_placed = segments[1::2].count(self._family.image_marker)
         if num_placed != len(sources):

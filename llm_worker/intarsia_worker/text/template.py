@@ -21,10 +21,8 @@ from intarsia_worker.text.calls.prompting import fitted_to_template
 from intarsia_worker.text.jinja_dialect import TooMuchWork, compiled, render
 from intarsia_worker.text.thoughts import (
     EFFORTS,
-    mentions_thoughts,
     nearest_effort,
-    opens_thoughts,
-    with_thinking_closed,
+    thought_tags_of,
     with_thought_apart,
 )
 
@@ -56,7 +54,8 @@ class ChatTemplate:
         openers = sorted({mark[0] for mark in marks if mark} - {TOKEN_BREAK})
         self._disguises = [(opener, chr(_FIRST_DISGUISE + index)) for index, opener in enumerate(openers)]
 
-        self.thinks, self.knows_thoughts = False, mentions_thoughts(source)
+        self.thought_tags = thought_tags_of(source)
+        self.thinks, self.knows_thoughts = False, self.thought_tags.are_in(source)
         self._efforts: Sequence[str] = EFFORTS
         self._takes_parts = family.sees_images and (self._shows_text(True) or not self._shows_text(False))
         self._video_part = {"type": "video" if family.video_marker else "image"}
@@ -90,7 +89,7 @@ class ChatTemplate:
                 errors.append(error)
                 continue
             is_thinking_off = self.thinks and not variables.get("enable_thinking", True)
-            return messages, with_thinking_closed(text) if is_thinking_off and variables[
+            return messages, self.thought_tags.closed(text) if is_thinking_off and variables[
                 "add_generation_prompt"
             ] else text
         raise errors[0]
@@ -123,8 +122,8 @@ class ChatTemplate:
                 level: prompt(enable_thinking=level != "none", reasoning_effort=level) for level in EFFORTS
             }
             self._efforts = [level for level in EFFORTS if prompts[level]]
-            on = next((text for text in prompts.values() if opens_thoughts(text, text)), on)
-        self.thinks = self.knows_thoughts and opens_thoughts(on, off)
+            on = next((text for text in prompts.values() if self.thought_tags.are_opened(text, text)), on)
+        self.thinks = self.knows_thoughts and self.thought_tags.are_opened(on, off)
         self._takes_thoughts = self.thinks
         if self.knows_thoughts and not self.thinks:
             disguises, self._disguises = self._disguises, []

@@ -1,6 +1,7 @@
 """Thoughts in a prompt: those of earlier answers, and the one that a template may open for the next."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from intarsia.v1.jobs_pb2 import Message
 from intarsia_worker.text.tags import END_THINK, THINK
@@ -8,13 +9,33 @@ from intarsia_worker.text.tags import END_THINK, THINK
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
-def mentions_thoughts(text: str) -> bool:
-    return THINK in text or END_THINK in text
+@dataclass(frozen=True)
+class ThoughtTags:
+    opening: str = THINK
+    closing: str = END_THINK
+    thinks_unasked: bool = True  # so that only an empty thought in the prompt stops it
+
+    def are_in(self, text: str) -> bool:
+        return self.opening in text or self.closing in text
+
+    def are_opened(self, when_on: str, when_off: str) -> bool:
+        """From a template's prompts with thinking on and off. It opens a thought itself, or has a switch."""
+        return when_on.rstrip().endswith(self.opening) or when_on != when_off
+
+    def closed(self, prompt: str) -> str:
+        """Ending in an empty thought, for a template that has no switch of its own."""
+        ending = prompt.rstrip()
+        if ending.endswith(self.closing) or not self.thinks_unasked:
+            return prompt
+        opened = ending if ending.endswith(self.opening) else prompt + self.opening
+        return f"{opened}\n\n{self.closing}\n\n"
 
 
-def opens_thoughts(when_on: str, when_off: str) -> bool:
-    """From a template's prompts with thinking on and off. It opens a thought itself, or has a switch."""
-    return when_on.rstrip().endswith(THINK) or when_on != when_off
+_CHANNEL = ThoughtTags("<|channel>thought", "<channel|>", thinks_unasked=False)  # Gemma 4's
+
+
+def thought_tags_of(template: str) -> ThoughtTags:
+    return _CHANNEL if _CHANNEL.are_in(template) else ThoughtTags()
 
 
 def nearest_effort(effort: str, known: Sequence[str]) -> str | None:
@@ -35,12 +56,3 @@ def with_thought_apart(message: Message) -> Message:
     apart.reasoning = message.reasoning or thought.rpartition(THINK)[2].strip("\n")
     apart.parts[0].text = answer.lstrip("\n")
     return apart
-
-
-def with_thinking_closed(prompt: str) -> str:
-    """Ending in an empty thought, for a template that has no switch of its own."""
-    ending = prompt.rstrip()
-    if ending.endswith(END_THINK):
-        return prompt
-    opened = ending if ending.endswith(THINK) else prompt + THINK
-    return f"{opened}\n\n{END_THINK}\n\n"

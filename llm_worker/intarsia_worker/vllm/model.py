@@ -47,6 +47,10 @@ class ServedModel:
     def __init__(self, server: VllmServer, name: str, family: DecoderFamily, tokenizer: Tokenizer) -> None:
         if family.tiktoken_vocabulary:
             raise ConfigError(f"--backend vllm: vLLM no longer runs the first Qwen-VL, which {name} is")
+        if not family.decoder.has_plain_attention:
+            raise ConfigError(
+                f"--backend vllm cannot run {family.name}, since vLLM would not know where its images are"
+            )
         self.server = server
         self.listing = Listing(name, None, 0)  # as it was at the last check
         self._name, self._family = name, family

@@ -32,6 +32,7 @@ _LAYER = re.compile(r".*?\.\d+\.")
 _CONFIG_FILES = ("config.json", "preprocessor_config.json", "processor_config.json")
 _DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "I64": np.int64}
 _REMAP_BYTES = 64 << 20
+_MOST_READ_VALUES = 2**30  # a larger tensor is mapped, so that the system can take its memory back
 
 
 class Checkpoint:
@@ -257,7 +258,10 @@ def _read_safetensors(path: Path, names: list[str]) -> Iterator[tuple[str, NDArr
         dtype, shape, offset = header[name]
         if dtype not in _DTYPES:
             raise ConfigError(f"{name} in {path} is {dtype}: quantised checkpoints are not supported")
-        yield name, np.fromfile(path, _DTYPES[dtype], math.prod(shape), offset=offset).reshape(shape)
+        if math.prod(shape) > _MOST_READ_VALUES:
+            yield name, np.memmap(path, _DTYPES[dtype], "r", offset, tuple(shape))
+        else:
+            yield name, np.fromfile(path, _DTYPES[dtype], math.prod(shape), offset=offset).reshape(shape)
 
 
 def _map_pickle(path: Path) -> dict[str, Any]:

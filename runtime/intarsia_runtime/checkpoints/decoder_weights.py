@@ -9,10 +9,20 @@ from numpy.typing import NDArray
 
 from intarsia.errors import ConfigError
 from intarsia_runtime.models.base import DecoderFamily, DecoderSpec
-from intarsia_runtime.models.layers import Attention, DeltaNet, Experts, Layer, Mixer, Mlp, SwiGlu
+from intarsia_runtime.models.layers import (
+    Attention,
+    DeltaNet,
+    DenseAndExperts,
+    Experts,
+    Layer,
+    Mixer,
+    Mlp,
+    SwiGlu,
+)
 
 Shape = tuple[int, ...]
 
+LAYER_TABLE = "layer_table"  # has each token's row for every `LayerInput`; only those rows are read
 _STACKED_EXPERTS = re.compile(r"(layers\.\d+\.mlp\.experts)\.(gate_up|down)_proj")
 
 
@@ -35,6 +45,9 @@ def weights_of(spec: DecoderSpec) -> dict[str, Weight]:
     """By name, in the order in which a step reads them. Those of layer 3 are called `3.NAME`."""
     table = (spec.vocab_size, spec.hidden_size)
     weights = {"embedding": Weight({"embed_tokens.weight": table})}
+    if own := spec.own_input:
+        shape = (spec.vocab_size, len(spec.layers) * own.size)
+        weights[LAYER_TABLE] = Weight({"embed_tokens_per_layer.weight": shape})
     for index, layer in enumerate(spec.layers):
         for name, weight in _layer_weights(layer, spec.hidden_size).items():
             parts = {f"layers.{index}.{part}": shape for part, shape in weight.parts.items()}
@@ -86,12 +99,30 @@ def one_expert_at_a_time(
 
 
 def _layer_weights(layer: Layer, hidden: int) -> dict[str, Weight]:
-    return {
-        "mixer_norm": Weight({"input_layernorm.weight": (hidden,)}),
-        **_part_weights(layer.mixer, hidden),
-        "mlp_norm": Weight({"post_attention_layernorm.weight": (hidden,)}),
-        **_part_weights(layer.mlp, hidden),
-    }
+    weights = _gains(hidden, mixer_norm="input_layernorm") | _part_weights(layer.mixer, hidden)
+    if layer.out_norm:
+        weights |= _gains(
+            hidden,
+            mixer_out_norm="post_attention_layernorm",
+            mlp_norm="pre_feedforward_layernorm",
+            mlp_out_norm="post_feedforward_layernorm",
+        )
+    else:
+        weights |= _gains(hidden, mlp_norm="post_attention_layernorm")
+    weights |= _part_weights(layer.mlp, hidden)
+    if own := layer.own_input:
+        weights |= {
+            "own_gate": Weight({"per_layer_input_gate.weight": (own.size, hidden)}),
+            "own_projection": Weight({"per_layer_model_projection.weight": (own.size, hidden)}),
+            **_gains(own.size, own_norm="per_layer_projection_norm"),
+            "own_out": Weight({"per_layer_projection.weight": (hidden, own.size)}),
+            **_gains(hidden, own_out_norm="post_per_layer_input_norm"),
+        }
+    return weights | ({"scale": Weight({"layer_scalar": (1,)})} if layer.is_scaled else {})
+
+
+def _gains(size: int, **norms: str) -> dict[str, Weight]:
+    return {name: Weight({f"{norm}.weight": (size,)}) for name, norm in norms.items()}
 
 
 def _part_weights(part: Mixer | Mlp, hidden: int) -> dict[str, Weight]:
@@ -104,6 +135,19 @@ def _part_weights(part: Mixer | Mlp, hidden: int) -> dict[str, Weight]:
             return _mlp_weights(part, hidden, ["mlp"])
         case Experts():
             return _expert_weights(part, hidden)
+        case DenseAndExperts():
+            norms = {
+                "dense_out_norm": "post_feedforward_layernorm_1",
+                "experts_norm": "pre_feedforward_layernorm_2",
+                "experts_out_norm": "post_feedforward_layernorm_2",
+            }
+            return {
+                **_part_weights(part.dense, hidden),
+                **_gains(hidden, **norms),
+                "router_norm": Weight({"router.scale": (hidden,)}),
+                "expert_factors": Weight({"router.per_expert_scale": (part.experts.count,)}),
+                **_expert_weights(part.experts, hidden),
+            }
         case _:
             assert_never(part)
 
@@ -129,12 +173,13 @@ def _expert_weights(experts: Experts, hidden: int) -> dict[str, Weight]:
 
 def _attention_weights(attention: Attention, hidden: int) -> dict[str, Weight]:
     size = attention.head_size
-    rows = {name: heads * size for name, heads in zip("qkv", attention.qkv_heads, strict=True)}
+    rows = {name: heads * size for name, heads in zip("qkv", attention.qkv_heads, strict=True) if heads}
     weights = {"qkv": Weight({f"self_attn.{name}_proj.weight": (rows[name], hidden) for name in rows}, size)}
     if attention.qkv_bias:
         weights["qkv_bias"] = Weight({f"self_attn.{name}_proj.bias": (rows[name],) for name in rows}, size)
     if attention.qk_norm:
-        weights["qk_norms"] = Weight({f"self_attn.{name}_norm.weight": (size,) for name in "qk"}, size)
+        normed = [name for name in "qk" if name in rows]
+        weights["qk_norms"] = Weight({f"self_attn.{name}_norm.weight": (size,) for name in normed}, size)
     if attention.gated:
         weights["gate"] = Weight({"self_attn.gate_proj.weight": (rows["q"], hidden)}, size)
     return weights | {"out": Weight({"self_attn.o_proj.weight": (hidden, rows["q"])}, size, head_axis=1)}

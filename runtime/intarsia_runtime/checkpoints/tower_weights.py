@@ -11,7 +11,17 @@ from numpy.typing import NDArray
 from intarsia.errors import ConfigError
 from intarsia.tensors import FloatArray
 from intarsia_runtime.checkpoints.checkpoint import Checkpoint
-from intarsia_runtime.models.tower_layers import Linear, Norm, Patches, Positions, Probe, Resampler, Tokens
+from intarsia_runtime.models.tower_layers import (
+    Averager,
+    Limits,
+    Linear,
+    Norm,
+    Patches,
+    Positions,
+    Probe,
+    Resampler,
+    Tokens,
+)
 
 Affine = tuple[FloatArray, FloatArray]  # weights, and a bias that may be all zeros
 
@@ -36,11 +46,33 @@ class TowerWeights:
             weights = self._read(part.weight, part.inputs, part.outputs).T
         else:
             weights = read(part.weight, part.inputs)
+        if part.axial_head:
+            weights = _paired_across_halves(weights, part.axial_head)
         return weights, read(part.bias) if part.bias else np.zeros(part.outputs, np.float32)
 
     def norm(self, part: Norm) -> Affine:
-        weights = self._read(f"{part.name}.weight", part.size)
+        weights = (
+            self._read(f"{part.name}.weight", part.size) if part.name else np.ones(part.size, np.float32)
+        )
+        weights = (weights + np.float32(part.offset)) * np.float32(part.factor)
+        if part.is_axial:
+            weights = _paired_across_halves(weights, part.size)
         return weights, np.zeros_like(weights) if part.is_rms else self._read(f"{part.name}.bias", part.size)
+
+    def limits(self, part: Limits | None) -> list[float]:
+        """The least and the most of the inputs, and then of the outputs."""
+        if part is None:
+            return [-math.inf, math.inf] * 2
+        names = (f"{part.name}.{side}_{end}" for side in ("input", "output") for end in ("min", "max"))
+        return [float(self._read(name)) for name in names]
+
+    def standardisation(self, part: Averager) -> Affine:
+        """What multiplies a cell's mean, and what is then added."""
+        size = part.norm.size
+        if not part.standard:
+            return np.full(size, part.factor, np.float32), np.zeros(size, np.float32)
+        scale, bias = (self._read(part.standard + name, size) for name in ("scale", "bias"))
+        return scale * np.float32(part.factor), -bias * scale
 
     def normalised(self, part: Norm, x: FloatArray) -> FloatArray:
         weights, bias = self.norm(part)
@@ -51,11 +83,16 @@ class TowerWeights:
     def convolution(self, patches: Patches) -> Affine:
         """The filters are [outputs, frames * size * size, 3], in the order of a patch's bytes."""
         part, frames = patches.linear, [patches.frames] if patches.frames else []
+        if patches.is_flat:
+            weights, bias = self.linear(part)
+            return weights.reshape(part.outputs, -1, 3), bias
         filters = self._read(part.weight, part.outputs, 3, *frames, patches.size, patches.size)
         bias = self._read(part.bias, part.outputs) if part.bias else np.zeros(part.outputs, np.float32)
         return filters.reshape(part.outputs, 3, -1).transpose(0, 2, 1), bias
 
     def table(self, part: Positions, width: int, extra_rows: int = 0) -> FloatArray:
+        if part.by_axis:
+            return self._read(part.name, 2, part.side, width).reshape(-1, width)
         table = self._read(part.name, extra_rows + part.side**2, width)
         if not part.stretched_to:
             return table
@@ -114,6 +151,11 @@ def by_cell(grid: NDArray[Any], cell: int) -> NDArray[Any]:
     side = len(grid)
     cells = grid.reshape(side // cell, cell, side // cell, cell, *grid.shape[2:])
     return cells.swapaxes(1, 2).reshape(side**2, -1)
+
+
+def _paired_across_halves(rows: FloatArray, head_size: int) -> FloatArray:
+    """Swaps the middle quarters of each head, so that values that turn together lie half a head apart."""
+    return rows.reshape(-1, 2, 2, head_size // 4, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
 
 
 def _bicubic_taps(length: int, stretched: int) -> FloatArray:

@@ -1,4 +1,4 @@
-"""Causal attention over pages of keys and values (see `pages`).
+"""Attention over pages of keys and values (see `pages`).
 
 `qkv` rows hold the query heads, the key heads and the value heads, each padded to `width`.
 A task is one KV head (`first`) of one strip (`part`). A strip is a few consecutive tokens of one sequence,
@@ -49,13 +49,22 @@ def rotate(
     size: Int,
     norms: Floats,
     eps: Float,
+    value_eps: Float,
     cosines: Floats,
     sines: Floats,
     query_scales: Floats,
 ) -> None:
-    """Normalise (if `norms` has the queries' and the keys' weights), rotate and scale, in place."""
+    """Normalise (if `norms` has the queries' and the keys' weights), rotate and scale, in place.
+
+    Values are normalised too, with no weights, if `value_eps` is above 0.
+    """
     half = width // 2
     for token in code.range(first, last):
+        for head in code.range(0, (value_eps > 0.0).choose(kv_heads, 0)):
+            row = qkv + (token * (heads + 2 * kv_heads) + heads + kv_heads + head) * width
+            scale = inverse_rms(code, row, width, size, value_eps)
+            for at in code.range(0, width, LANES):
+                row[at] = row.vector(at) * scale
         for head in code.range(0, heads + kv_heads):
             row = qkv + (token * (heads + 2 * kv_heads) + head) * width
             with code.when(norms.is_given()):
@@ -122,13 +131,18 @@ def _paged_kernels(form: type[Pages]) -> PagedKernels:
         pool: Bytes,
         block_bytes: Int,
         positions: Ints,
+        row_heads: Int,
+        ends: Ints,
+        window: Int,
         scale: Float,
         splits: Int,
         partials: Floats,
         out: Bytes,
         rows: Int,
     ) -> None:
-        """Attend to the keys up to each token's own, and write the result as records.
+        """Attend to the keys before each token's entry in `ends`, and write the result as records.
+
+        A token looks back at `window` keys at most, its own included. A row of `qkv` has `row_heads` heads.
 
         If `splits` is above 1, a strip has that many parts. Each attends to one split, and leaves
         [rows, heads, splits] `partials` for `merge`.
@@ -141,8 +155,8 @@ def _paged_kernels(form: type[Pages]) -> PagedKernels:
             count = (end - begin).at_most(TASK_QUERIES)
             for index in code.range(0, count):
                 token, head = (begin + index) // sharing, first * sharing + (begin + index) % sharing
-                query = qkv + (token * (heads + 2 * kv_heads) + head) * width
-                queries.start(index, query, scale * math.log2(math.e), positions[token] + 1)
+                query, oldest = qkv + (token * row_heads + head) * width, positions[token] + 1 - window
+                queries.start(index, query, scale * math.log2(math.e), oldest.at_least(0), ends[token])
             stop = (splits > 1).choose((split + 1) * SPLIT, queries.lengths[count - 1])
             for key in code.range(split * SPLIT, stop, SPLIT):
                 queries.attend(count, key)
@@ -226,7 +240,8 @@ class _Queries:
 
     def __init__(self, pages: Pages) -> None:
         code = self.code = pages.code
-        self.pages, self.lengths = pages, code.stack(Ints, TASK_QUERIES)
+        self.pages = pages
+        self._oldest, self.lengths = (code.stack(Ints, TASK_QUERIES) for _ in range(2))
         self._queries, self._softmaxes = (code.stack(Floats, TASK_QUERIES * ROW) for _ in range(2))
         self._scores, self._sums = (code.stack(Floats, pages.height * size) for size in (SPLIT, ROW))
         self._factors = code.stack(Floats, pages.height)
@@ -234,22 +249,25 @@ class _Queries:
     def softmax(self, index: Value) -> _Softmax:
         return _Softmax(self._softmaxes + index * ROW, self.pages.width)
 
-    def start(self, index: Value, query: Floats, scale: Value, length: Value) -> None:
+    def start(self, index: Value, query: Floats, scale: Value, oldest: Value, length: Value) -> None:
         self.pages.prepare_query(query, scale, self._queries + index * ROW)
         self.softmax(index).clear()
-        self.lengths[index] = length
+        self._oldest[index], self.lengths[index] = oldest, length
 
-    def attend(self, count: Value, begin: Value) -> None:
-        """The split that starts at `begin` is read from memory once, and meets every tile while cached."""
+    def attend(self, count: Value, split: Value) -> None:
+        """The split that starts at `split` is read from memory once, and meets every tile while cached."""
         code, pages = self.code, self.pages
         for top in code.range(0, count, pages.height):
             rows = (count - top).at_most(pages.height)
-            keys = (self.lengths[top + rows - 1] - begin).at_most(SPLIT)
+            # Keys before a window have odds of exactly 0, so leaving out whole blocks of them changes no bit.
+            begin = (self._oldest[top] // BLOCK_SIZE * BLOCK_SIZE).at_least(split)
+            keys = self.lengths[top + rows - 1].at_most(split + SPLIT) - begin
             with code.when(keys > 0):
                 for height in code.specialise(rows, pages.height):
                     pages.score(self._queries + top * ROW, height, begin, keys, self._scores)
                 for row in code.range(0, rows):
                     scores, visible = self._scores + row * SPLIT, self.lengths[top + row] - begin
+                    _hide(scores, (self._oldest[top + row] - begin).at_most(keys))
                     _soften(scores, visible.at_least(0).at_most(SPLIT), keys, self._split(row))
                     self._factors[row] = pages.prepare_odds(scores, begin, keys)
                 for height in code.specialise(rows, pages.height):
@@ -259,6 +277,12 @@ class _Queries:
 
     def _split(self, row: Value) -> _Softmax:
         return _Softmax(self._sums + row * ROW, self.pages.width)
+
+
+def _hide(scores: Floats, count: Value) -> None:
+    for at in scores.code.range(0, count, LANES):
+        is_hidden = scores.code.constants(I32, range(LANES)) < (count - at).to(I32)
+        scores[at] = is_hidden.choose(-math.inf, scores.vector(at))
 
 
 def _soften(scores: Floats, visible: Value, keys: Value, softmax: _Softmax) -> None:

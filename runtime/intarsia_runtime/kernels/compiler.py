@@ -19,6 +19,14 @@ from intarsia_runtime.kernels.float_products import add_float_products
 from intarsia_runtime.kernels.language import F32, I32, Code, Float, Pointer, Words
 from intarsia_runtime.kernels.library import OBJECT_FILE, Kernel, parameters
 from intarsia_runtime.kernels.narrow_formats import round_weights
+from intarsia_runtime.kernels.normed_rows import (
+    add_normalised,
+    average_rows,
+    clamp_to_records,
+    gate_clamped,
+    gate_layer_input,
+    normalise_heads,
+)
 from intarsia_runtime.kernels.products import PRODUCTS, multiply_short
 from intarsia_runtime.kernels.rows import (
     add_rows,
@@ -51,6 +59,12 @@ KERNELS: tuple[Kernel, ...] = (
     gather_tiles,
     multiply_tiles,
     add_experts,
+    add_normalised,
+    normalise_heads,
+    clamp_to_records,
+    gate_clamped,
+    average_rows,
+    gate_layer_input,
     *(kernel for paged in PAGED.values() for kernel in (paged.store, paged.attend, paged.merge)),
     bundle_keys,
     attend_densely,

@@ -77,3 +77,10 @@ def map_arrays(path: Path, layout: Layout) -> dict[str, NDArray[Any]]:
         memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     _prefer_huge_pages(memory)
     return _arrays(memory, layout)
+
+
+def map_for_lookups(path: Path) -> NDArray[Any]:
+    """A NumPy file of which few rows are read, so reading ahead would only fill the memory."""
+    array = np.load(path, mmap_mode="r")
+    array.base.madvise(mmap.MADV_RANDOM)
+    return np.asarray(array)

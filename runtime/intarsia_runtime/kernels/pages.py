@@ -36,7 +36,7 @@ from intarsia_runtime.kernels.vectors import (
 )
 
 BLOCK_SIZE = LANES
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 512
 ROW = MAX_HEAD_SIZE + LANES  # a head's values, and room for a few numbers about them
 SPLIT = 512
 

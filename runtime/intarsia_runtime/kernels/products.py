@@ -38,6 +38,10 @@ class Finish(IntEnum):
     GELU = 2  # as records
     SWIGLU = 3  # as records; the matrix alternates gate and up blocks
     QUICK_GELU = 4  # as records
+    GEGLU = 5  # as SWIGLU
+
+
+GATED = (Finish.SWIGLU, Finish.GEGLU)
 
 
 def _product(bits: int, is_short: bool = False) -> Kernel:
@@ -62,7 +66,7 @@ def _product(bits: int, is_short: bool = False) -> Kernel:
         """Rows `first` to `last` of the `part`th 64 outputs, into `out` or `out_records` as `finish` says."""
         count = last - first
         sums = code.stack(Floats, 2 * TASK_ROWS * GROUP)
-        blocks = finish.equals(Finish.SWIGLU).choose(2, 1)
+        blocks = (finish.equals(Finish.SWIGLU) | finish.equals(Finish.GEGLU)).choose(2, 1)
         block_bytes = groups * (_GROUP_BYTES if bits == 8 else group_bytes(bits)) + BLOCK_TRAILER_BYTES
         records = inputs + first * RECORD_BYTES
         floats = out + out.is_given().choose(first * out_width + part * GROUP, 0)
@@ -124,8 +128,8 @@ def _finish(
                         values = side_by_side(gelu_tanh, values)
                     case Finish.QUICK_GELU:
                         values = side_by_side(quick_gelu, values)
-                    case Finish.SWIGLU:
-                        gates = side_by_side(silu, values)
+                    case Finish.SWIGLU | Finish.GEGLU:
+                        gates = side_by_side(silu if kind is Finish.SWIGLU else gelu_tanh, values)
                         values = [gate * up for gate, up in zip(gates, result(row, 1), strict=True)]
                 for at, value in zip(GROUP_VECTORS, values, strict=True):
                     target[at] = value

@@ -16,7 +16,7 @@ from intarsia_runtime.kernels.language import Bytes, Float, Floats, Int, Ints
 from intarsia_runtime.kernels.library import Kernel, Library, parameters
 from intarsia_runtime.kernels.memory import allocate
 from intarsia_runtime.kernels.narrow_formats import groups_and_bits
-from intarsia_runtime.kernels.products import PRODUCTS, TASK_ROWS, Finish, multiply_short
+from intarsia_runtime.kernels.products import GATED, PRODUCTS, TASK_ROWS, Finish, multiply_short
 
 # A string names a value that is given with each run. Arrays are C-contiguous and passed by address.
 Argument = int | float | str | NDArray[Any] | None
@@ -109,7 +109,7 @@ class Program:
 
 def _product(matrix: Matrix, finish: Finish, out: Argument) -> tuple[Kernel, int, dict[str, Argument]]:
     """The kernel, its parts, and the arguments that do not describe the inputs."""
-    parts = len(matrix) // 2 if finish is Finish.SWIGLU else len(matrix)
+    parts = len(matrix) // 2 if finish in GATED else len(matrix)
     groups, bits = groups_and_bits(matrix)
     arguments: dict[str, Argument] = {
         "groups": groups,

@@ -18,7 +18,7 @@ from intarsia.v1.common_pb2 import DETAIL_AUTO, DETAIL_LOW, Detail
 from intarsia.v1.vision_pb2 import ImageLayout
 from intarsia_runtime.checkpoints.checkpoint import Checkpoint
 from intarsia_runtime.checkpoints.generation_config import sampling_of
-from intarsia_runtime.models.layers import Attention, Experts, KvPages, Layer, RmsNorm
+from intarsia_runtime.models.layers import Attention, KvPages, Layer, LayerInput, RmsNorm
 
 CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
@@ -40,10 +40,17 @@ class DecoderSpec:
     deepstack_layers: int = 0  # image features are added to the output of this many first layers
     pools: bool = False  # its head gives a vector as wide as the stream, and no logits
     embedding_scale: float = 1  # multiplies a token's row of the table, and not an image's
+    logit_cap: float = 0  # if set, logits become `cap * tanh(logits / cap)`
+    fits_fp16: bool = True  # its stream stays within that range
 
     @property
     def has_experts(self) -> bool:
-        return any(isinstance(layer.mlp, Experts) for layer in self.layers)
+        return any(layer.experts for layer in self.layers)
+
+    @property
+    def own_input(self) -> LayerInput | None:
+        """All layers have the same, or none has any."""
+        return self.layers[0].own_input
 
     @property
     def num_outputs(self) -> int:
@@ -60,16 +67,27 @@ class DecoderSpec:
         states = enumerate(layer.mixer.state for layer in self.layers)
         return {index: state for index, state in states if isinstance(state, KvPages)}
 
+    @cached_property
+    def attentions(self) -> tuple[Attention, ...]:
+        """Each distinct kind, in the order of the layers."""
+        return tuple({layer.mixer: None for layer in self.layers if isinstance(layer.mixer, Attention)})
+
+    @property
+    def has_plain_attention(self) -> bool:
+        """One kind, in which a token sees all before it and no other."""
+        first, *others = self.attentions
+        return not (others or first.window or first.sees_whole_images)
+
     @property
     def attention(self) -> Attention:
-        """The attention layers' one shape: they share a table of rotations and, on Torch, a pool."""
-        (attention,) = {layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention)}
+        """Of a decoder that has only one kind."""
+        (attention,) = self.attentions
         return attention
 
     @property
     def rotary_size(self) -> int:
-        """How many of a head's values are rotated. Each pair of them has a frequency."""
-        return self.attention.head_size
+        """Twice the number of frequencies. With one kind of attention, that is the size of a head."""
+        return max(2 * attention.first_angle + attention.head_size for attention in self.attentions)
 
 
 @dataclass(frozen=True)
@@ -245,6 +263,7 @@ class DecoderFamily(Family):
     span_start_id: int
     span_slots: ClassVar[int] = 0  # if set, the model's own tokenizer pads each span to this many ids
     image_marker: ClassVar[str] = ""  # what the chat template writes for an image; a span takes its place
+    image_edges: ClassVar[tuple[str, str]] = ("", "")  # the text around it, as in `video_edges`
     video_marker: str = ""  # what a chat template writes for a video; if empty, it is told of an image
     # A video's first and last text. It goes around the span, since it may share a token with its neighbours.
     video_edges: tuple[str, str] = ("", "")

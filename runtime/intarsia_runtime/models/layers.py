@@ -31,7 +31,7 @@ class Recurrent:
 
 @dataclass(frozen=True)
 class Attention:
-    """Causal attention over the whole context. The rotation pairs the two halves of each head."""
+    """Causal attention. The rotation pairs the two halves of each head."""
 
     num_heads: int
     num_kv_heads: int
@@ -39,15 +39,29 @@ class Attention:
     qkv_bias: bool = False
     qk_norm: RmsNorm | None = None  # of each head's query and key, before the rotation
     gated: bool = False  # each attended value is multiplied by the sigmoid of a further projection
+    value_norm: RmsNorm | None = None  # of each head's value, with no gains
+    window: int = 0  # if set, a token looks back at this many at most, itself included
+    sees_whole_images: bool = False  # an image's token also sees the later ones of that image
+    keys_from: int | None = None  # the layer whose keys and values it reads, having none of its own
+    first_angle: int = 0  # where its frequencies begin among the decoder's
 
     @property
-    def state(self) -> KvPages:
+    def pages(self) -> KvPages:
         return KvPages(self.num_kv_heads, self.head_size)
 
     @property
+    def state(self) -> KvPages | None:
+        return self.pages if self.keys_from is None else None
+
+    @property
+    def angles(self) -> slice:
+        return slice(self.first_angle, self.first_angle + self.head_size // 2)
+
+    @property
     def qkv_heads(self) -> tuple[int, int, int]:
-        """How many heads of queries, of keys and of values."""
-        return self.num_heads, self.num_kv_heads, self.num_kv_heads
+        """How many heads of queries, of keys and of values it makes."""
+        own = self.num_kv_heads if self.keys_from is None else 0
+        return self.num_heads, own, own
 
 
 @dataclass(frozen=True)
@@ -89,6 +103,7 @@ class SwiGlu:
     """`down(silu(gate(x)) * up(x))`."""
 
     inner_size: int
+    is_gelu: bool = False  # GELU, in its tanh form, takes SiLU's place
 
 
 @dataclass(frozen=True)
@@ -111,9 +126,35 @@ class Experts:
         return self.num_active + self.has_shared
 
 
+@dataclass(frozen=True)
+class DenseAndExperts:
+    """The sum of both, each normalised.
+
+    The experts and their router have norms of the stream of their own. Each expert has a learned factor.
+    """
+
+    dense: SwiGlu
+    experts: Experts
+    norm: RmsNorm
+
+
+@dataclass(frozen=True)
+class LayerInput:
+    """`out(gelu(gate(x)) * own)`, where each layer has its `own` view of the token.
+
+    That is a normalised projection of the token's first embedding, plus its part of a row of a second table.
+    """
+
+    size: int
+    norm: RmsNorm
+    table_scale: float
+    image_token_id: int  # whose row an image's tokens take
+
+
 # A mixer lets a token read earlier ones. Its `state` says what it keeps of them between steps.
 Mixer: TypeAlias = Attention | DeltaNet
-Mlp: TypeAlias = SwiGlu | Experts
+Mlp: TypeAlias = SwiGlu | Experts | DenseAndExperts
+Part: TypeAlias = Mixer | Mlp | LayerInput
 
 
 @dataclass(frozen=True)
@@ -124,6 +165,23 @@ class Layer:
     mixer: Mixer
     mlp_norm: RmsNorm
     mlp: Mlp
+    out_norm: RmsNorm | None = None  # of each part's output before it is added, with gains of its own
+    own_input: LayerInput | None = None  # a third part, which reads `x` with no norm
+    is_scaled: bool = False  # a learned number multiplies `x` at the end
+
+    @property
+    def parts(self) -> list[tuple[str, RmsNorm | None, Part]]:
+        """In order, each after the name that its norms' weights begin with, and the norm of its input."""
+        both: list[tuple[str, RmsNorm | None, Part]] = [
+            ("mixer", self.mixer_norm, self.mixer),
+            ("mlp", self.mlp_norm, self.mlp),
+        ]
+        return [*both, ("own", None, self.own_input)] if self.own_input else both
+
+    @property
+    def experts(self) -> Experts | None:
+        mlp = self.mlp.experts if isinstance(self.mlp, DenseAndExperts) else self.mlp
+        return mlp if isinstance(mlp, Experts) else None
 
 
 def state_spans(layers: Iterable[Layer]) -> dict[int, slice]:

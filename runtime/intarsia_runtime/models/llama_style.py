@@ -34,6 +34,7 @@ _HEAD_NAMES = ("lm_head.weight", "language_model.lm_head.weight")
 
 class LlamaStyleFamily(DecoderFamily):
     decoder_prefixes: ClassVar[tuple[str, ...]]  # where the decoder's tensors may be
+    decoder_roots: ClassVar[tuple[str, ...]] = ("embed_tokens.", "layers.", "norm.")  # after that prefix
     decoder_types: ClassVar[tuple[str, ...]] = ("llama",)
     text_defaults: ClassVar[Mapping[str, Any]] = LLAMA_DEFAULTS
     pools: ClassVar[bool] = False  # as in `DecoderSpec`
@@ -42,7 +43,7 @@ class LlamaStyleFamily(DecoderFamily):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         config = checkpoint.config
-        text = {**self.text_defaults, **(config.get("text_config") or config)}
+        text = self.text = {**self.text_defaults, **(config.get("text_config") or config)}
         self.rope = {"rope_theta": text["rope_theta"]}
         self.rope |= text.get("rope_scaling") or text.get("rope_parameters") or {}
         self._rope_type = self.rope.get("rope_type") or self.rope.get("type") or "default"
@@ -80,7 +81,7 @@ class LlamaStyleFamily(DecoderFamily):
         return self._added_stop_ids.union(own)
 
     def decoder_weights(self) -> Iterator[tuple[str, NDArray[Any]]]:
-        wanted = [self._prefix + name for name in ("embed_tokens.", "layers.", "norm.")]
+        wanted = [self._prefix + name for name in self.decoder_roots]
         for name, tensor in self.checkpoint.tensors((*wanted, *_HEAD_NAMES)):
             if name == self._head_name:
                 yield "lm_head.weight", tensor
@@ -125,6 +126,10 @@ class LlamaStyleFamily(DecoderFamily):
             "sliding-window attention": text.get("use_sliding_window"),
             "biases in its output projections or MLPs": has_biases,
         }
+        self._refuse(faults)
+
+    def _refuse(self, faults: Mapping[str, object]) -> None:
+        """Names the first that is true."""
         for fault, present in faults.items():
             if present:
                 raise ConfigError(f"the model in {self.checkpoint.folder} has {fault}: not supported")

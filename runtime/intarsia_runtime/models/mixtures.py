@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from intarsia.errors import ConfigError
 from intarsia_runtime.checkpoints.checkpoint import Checkpoint
 from intarsia_runtime.checkpoints.decoder_weights import one_expert_at_a_time
 from intarsia_runtime.models.layers import Experts, Mlp, SwiGlu
@@ -30,11 +29,7 @@ class _QwenMixture(LlamaStyleFamily):
         if is_dense or not count or (index + 1) % text.get("decoder_sparse_step", 1):
             return super()._mlp(text, index)
         inner, shared = text["moe_intermediate_size"], text.get("shared_expert_intermediate_size")
-        if shared and shared != inner:
-            raise ConfigError(
-                f"the model in {self.checkpoint.folder} has a shared expert of another size than the rest: "
-                "not supported"
-            )
+        self._refuse({"a shared expert of another size than the rest": shared and shared != inner})
         renormalised = self.always_renormalises or bool(text.get("norm_topk_prob"))
         return Experts(count, text["num_experts_per_tok"], SwiGlu(inner), renormalised, bool(shared))
 

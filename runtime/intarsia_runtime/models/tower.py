@@ -20,6 +20,7 @@ from intarsia_runtime.models.base import TowerFamily
 from intarsia_runtime.models.text_tower import TextTower, Tower
 from intarsia_runtime.models.tower_layers import (
     Attention,
+    Averager,
     Block,
     ClassRow,
     GatedMlp,
@@ -27,6 +28,7 @@ from intarsia_runtime.models.tower_layers import (
     Merger,
     Mlp,
     Norm,
+    NormedBlock,
     Probe,
     Resampler,
     TextSpec,
@@ -89,8 +91,12 @@ class _Parts:
             layer.bias = self.parameter(bias)
         return layer
 
-    def linear(self, part: Linear) -> nn.Linear:
-        return self.affine(*self.weights.linear(part))
+    def linear(self, part: Linear) -> nn.Module:
+        layer = self.affine(*self.weights.linear(part))
+        if not part.limits:
+            return layer
+        least, most, low, high = self.weights.limits(part.limits)
+        return nn.Sequential(nn.Hardtanh(least, most), layer, nn.Hardtanh(low, high))
 
     def projection(self, part: Linear | Mlp | GatedMlp) -> nn.Module:
         return self.linear(part) if isinstance(part, Linear) else _Mlp(part, self)
@@ -101,6 +107,10 @@ class _Parts:
                 return _Norm(part, self)
             case Block():
                 return _Block(part, self)
+            case NormedBlock():
+                return _NormedBlock(part, self)
+            case Averager():
+                return _Averager(part, self)
             case Merger():
                 return _Merger(part, self)
             case Resampler():
@@ -132,11 +142,11 @@ class _Tower(nn.Module):
             match part:
                 case Norm():
                     x = layer(x)
-                case Block():
+                case Block() | NormedBlock():
                     x = layer(x, inputs)
                 case Merger():
                     slots[part.slot] = layer(_side_by_side([earlier[each] for each in part.depths] or [x]))
-                case Resampler() | Probe() | ClassRow():
+                case Averager() | Resampler() | Probe() | ClassRow():
                     slots[0] = layer(x)
                 case _:
                     assert_never(part)
@@ -283,6 +293,48 @@ class _Block(nn.Module):
             self.mlp_norm(x + self.mlp(x)) if self.norms_after else x + self.mlp(self.mlp_norm(x))
         )
         return output
+
+
+class _NormedBlock(nn.Module):
+    def __init__(self, part: NormedBlock, parts: _Parts) -> None:
+        super().__init__()
+        block, attention = part.block, part.block.attention
+        self.shape = (*_rows(parts.rows), attention.num_heads, attention.head_size)
+        self.qkv = nn.ModuleList(map(parts.linear, (attention.query, attention.key, attention.value)))
+        self.head_norms = nn.ModuleList(map(parts.layer, part.head_norms))
+        self.attention_norm, self.attention_out_norm = map(
+            parts.layer, (block.attention_norm, part.attention_out_norm)
+        )
+        self.attention = _Attention(attention, parts)
+        self.mlp = nn.Sequential(
+            _Norm(block.mlp_norm, parts), _Mlp(part.mlp, parts), _Norm(part.mlp_out_norm, parts)
+        )
+
+    def forward(self, x: Tensor, inputs: Inputs) -> Tensor:
+        rows = self.attention_norm(x)
+        heads = (
+            norm(linear(rows).reshape(self.shape))
+            for linear, norm in zip(self.qkv, self.head_norms, strict=True)
+        )
+        x = x + self.attention_out_norm(self.attention(*heads, inputs))
+        output: Tensor = x + self.mlp(x)
+        return output
+
+
+class _Averager(nn.Module):
+    """It keeps to fp32 until after its norm, since the factor may overflow fp16."""
+
+    def __init__(self, part: Averager, parts: _Parts) -> None:
+        super().__init__()
+        wide = replace(parts, dtype=torch.float32)
+        self.shape = (*_rows(parts.rows // parts.cell**2), parts.cell**2, part.norm.size)
+        self.scale, self.shift = map(wide.parameter, parts.weights.standardisation(part))
+        self.norm, self.projection = _Norm(part.norm, wide), parts.linear(part.projection)
+
+    def forward(self, x: Tensor) -> Tensor:
+        means = x.float().reshape(self.shape).mean(2) * self.scale + self.shift
+        rows: Tensor = self.projection(self.norm(means).to(x.dtype))
+        return rows
 
 
 class _Merger(nn.Module):

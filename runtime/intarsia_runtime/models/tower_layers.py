@@ -13,6 +13,13 @@ from intarsia_runtime.models.base import TowerFamily
 
 
 @dataclass(frozen=True)
+class Limits:
+    """The least and the most that a matrix takes in and gives out. Other values are clamped."""
+
+    name: str
+
+
+@dataclass(frozen=True)
 class Linear:
     """An [outputs, inputs] matrix, and perhaps a bias."""
 
@@ -23,16 +30,21 @@ class Linear:
     third: int | None = None  # if set, the tensors hold queries (0), keys (1) and values (2) together
     turns: int = 1  # how often those three take turns
     transposed: bool = False  # in the checkpoint
+    limits: Limits | None = None  # only in a `NormedBlock`
+    axial_head: int = 0  # if set, outputs are heads of this size, each half of which is rotated by itself
 
 
 @dataclass(frozen=True)
 class Norm:
     """A layer norm, or an RMS norm, which has no bias. As a layer of its own, `x = norm(x)`."""
 
-    name: str
+    name: str  # empty for an RMS norm with no gains
     size: int
     eps: float
     is_rms: bool = False
+    offset: float = 0  # the gains are `(stored + offset) * factor`
+    factor: float = 1
+    is_axial: bool = False  # it is of a head as in `Linear.axial_head`
 
 
 @dataclass(frozen=True)
@@ -42,6 +54,11 @@ class Positions:
     name: str
     side: int
     stretched_to: int = 0  # if set, it is resized to this side once, bicubically
+    by_axis: bool = False  # instead it has a row for each column, and then one for each row
+
+    @property
+    def rows(self) -> int:
+        return 2 * self.side if self.by_axis else (self.stretched_to or self.side) ** 2
 
 
 @dataclass(frozen=True)
@@ -55,6 +72,7 @@ class Patches:
     frames: int = 0  # the depth of a 3-D convolution
     positions: Positions | None = None
     class_token: str | None = None  # an extra first row, with the first row of the positions
+    is_flat: bool = False  # the filters are stored as a matrix, in the order of a patch's bytes
 
     @property
     def rows(self) -> int:
@@ -126,6 +144,31 @@ class Block:
 
 
 @dataclass(frozen=True)
+class NormedBlock:
+    """A block with a gated MLP, in which each head and each part's output has an RMS norm too."""
+
+    block: Block
+    head_norms: tuple[Norm, Norm, Norm]  # of queries, keys and values, before any rotation
+    attention_out_norm: Norm
+    mlp_out_norm: Norm
+
+    @property
+    def mlp(self) -> GatedMlp:
+        assert isinstance(self.block.mlp, GatedMlp)
+        return self.block.mlp
+
+
+@dataclass(frozen=True)
+class Averager:
+    """Gives a row of the embedding for each cell: `projection(norm(mean of its patches * factor))`."""
+
+    norm: Norm
+    projection: Linear
+    factor: float = 1
+    standard: str = ""  # if set, the norm takes `(that - NAMEbias) * NAMEscale`
+
+
+@dataclass(frozen=True)
 class Merger:
     """Gives a row of the embedding for each cell, from its patches side by side. It leaves `x` as it is."""
 
@@ -170,7 +213,7 @@ class ClassRow:
     projection: Linear
 
 
-TowerLayer: TypeAlias = Norm | Block | Merger | Resampler | Probe | ClassRow
+TowerLayer: TypeAlias = Norm | Block | NormedBlock | Merger | Averager | Resampler | Probe | ClassRow
 
 
 @dataclass(frozen=True)

@@ -81,7 +81,8 @@ class JsonTokenizer(Tokenizer):
     def token_bytes(self, token_id: int) -> bytes:
         if added := self._added.get(token_id):
             is_hidden = added.content in self.control_tokens and token_id not in self._shown_ids
-            return b"" if is_hidden else str(added.content).encode()
+            text: str = added.content if self._is_byte_level else added.content.replace("▁", " ")
+            return b"" if is_hidden else text.encode()
         token: str = (self.backend.id_to_token(token_id) if 0 <= token_id < 2**32 else "") or ""
         if self._is_byte_level:
             is_spelt_in_bytes = _BYTE_OF_CHARACTER.keys() >= set(token)  # a word added by hand may not be

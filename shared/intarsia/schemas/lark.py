@@ -46,6 +46,8 @@ def fault_in(source: str) -> str:
 class Rules:
     """Collects the rules for parts of one schema. Methods raise ValueError for what cannot be followed."""
 
+    gap = '", "'  # between two items or members
+
     def __init__(
         self, root: Node, prefix: str, keeps_order: bool = False, options: Mapping[str, Any] | None = None
     ) -> None:
@@ -110,11 +112,30 @@ class Rules:
             return self.add(f"/{integers_pattern(*whole_bounds(node))}/", is_terminal=True)
         if kind == "array" and "uniqueItems" in names:
             return self._set(node)
-        if kind == "array" and names <= {"prefixItems", "items", "minItems", "maxItems"}:
+        if self.is_plain_array(node):
             return self._array(node)
-        if kind == "object" and names <= {"properties", "required", "additionalProperties"}:
-            return self._object(node)
+        if self.is_plain_object(node):
+            return f'"{{" {self._members(node)} "}}"'
         return self.whole(node)
+
+    @staticmethod
+    def is_plain_array(node: Node) -> bool:
+        return node.get("type") == "array" and node.keys() <= {
+            "type",
+            "prefixItems",
+            "items",
+            "minItems",
+            "maxItems",
+        }
+
+    @staticmethod
+    def is_plain_object(node: Node) -> bool:
+        return node.get("type") == "object" and node.keys() <= {
+            "type",
+            "properties",
+            "required",
+            "additionalProperties",
+        }
 
     def in_any_order(
         self, required: Sequence[str], optional: Sequence[str], gap: str, other: str = ""
@@ -147,25 +168,34 @@ class Rules:
             return self.add(f"({self.add(loose)} {more})?")
         return self.add(f"({self.add(loose)} {gap})* " + f" {more} {gap} ".join(required) + f" {more}")
 
-    def _object(self, node: Node) -> str:
+    def _key(self, key: str) -> str:
+        return literal(_dumps(key))
+
+    def _member(self, key: str, value: str) -> str:
+        return f'{key} ": " {value}'
+
+    @property
+    def _any_key(self) -> str:
+        return _STRING
+
+    def _members(self, node: Node) -> str:
         others, required = node.get("additionalProperties", True), dict.fromkeys(node.get("required", ()))
         listed = node.get("properties", {})
         listed = listed | {key: others for key in required if key not in listed}
-        keys = {key: literal(_dumps(key)) for key in listed}
+        keys = {key: self._key(key) for key in listed}
         members = {
-            key: f'{keys[key]} ": " {self.value(part)}'
+            key: self._member(keys[key], self.value(part))
             for key, part in listed.items()
             if key in required or plain_branches(part, self.root)
         }
         other = ""
         if plain_branches(others, self.root):
-            unlisted = f"{_STRING} & ~({' | '.join(keys.values())})" if keys else _STRING
-            other = f'{self.add(unlisted, is_terminal=True)} ": " {self.value(others)}'
+            unlisted = self._any_key + (f" & ~({' | '.join(keys.values())})" if keys else "")
+            other = self._member(self.add(unlisted, is_terminal=True), self.value(others))
         optional = [member for key, member in members.items() if key not in required]
-        inner = self.in_any_order(
-            [members[key] for key in listed if key in required], optional, '", "', other
+        return self.in_any_order(
+            [members[key] for key in listed if key in required], optional, self.gap, other
         )
-        return f'"{{" {inner} "}}"'
 
     def _array(self, node: Node) -> str:
         least, most = node.get("minItems", 0), node.get("maxItems")
@@ -178,9 +208,9 @@ class Rules:
             item = self.value(node.get("items", True))
             items = items or [item]
             counts = f"{max(0, least - len(items))},{'' if most is None else most - len(items)}"
-            tail = "" if most == len(items) else f'(", " {item}){{{counts}}}'
+            tail = "" if most == len(items) else f"({self.gap} {item}){{{counts}}}"
         for index, item in reversed(list(enumerate(items))):
-            gap = '", "' if index else ""
+            gap = self.gap if index else ""
             tail = self.add(f"({gap} {item} {tail})" + "?" * (index >= least))
         return f'"[" {tail} "]"'
 

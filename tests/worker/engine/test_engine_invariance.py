@@ -67,6 +67,7 @@ class Bench:
         ("idefics3", "torch", "fp32"),
         ("idefics3", "openvino", "fp32"),
         pytest.param(("qwen3_5", "native", "int8"), marks=needs_kernels),
+        pytest.param(("gemma4_moe", "native", "int8"), marks=needs_kernels),
         pytest.param(("qwen3_5", "torch", "fp32"), marks=pytest.mark.slow),
     ],
     ids="-".join,

@@ -15,11 +15,12 @@ from intarsia_worker.runners.native.balancing import balance_mlps
 from intarsia_worker.runners.torch.runner import TorchRunner
 from testbed.building import building_in_process
 from testbed.random_decoder import Driver, Stream
-from testbed.tiny_models import MIXTURES, tiny_checkpoint
+from testbed.tiny_models import GEMMAS, MIXTURES, tiny_checkpoint
 from tests.runtime.models.helpers import tiny_family
 from tests.support import oracle
 from tests.support.dequantised import DequantisedFamily
 
+NAMES = (*MIXTURES, *GEMMAS)
 needs_kernels = pytest.mark.skipif(not host_targets(), reason="this CPU cannot run the native kernels")
 
 
@@ -27,6 +28,11 @@ def driver_of(name, backend, precision, **more):
     settings = load_settings(device="cpu", backend=backend, precision=precision, kv_cache_mb=48, **more)
     with building_in_process():
         return Driver(open_runner(tiny_family(name), settings))
+
+
+def rounded_driver(name, precision):
+    rounded = DequantisedFamily(tiny_family(name), precision)
+    return Driver(TorchRunner(rounded, load_settings(device="cpu", kv_cache_mb=48)))
 
 
 def text(name, length):
@@ -47,7 +53,7 @@ def errors(logits, expected):
     return np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1)
 
 
-@pytest.mark.parametrize("name", MIXTURES)
+@pytest.mark.parametrize("name", NAMES)
 def test_torch_gives_the_logits_of_transformers(name):
     with torch.inference_mode():
         token_ids = torch.from_numpy(text(name, 150).token_ids)[None].long()
@@ -56,20 +62,17 @@ def test_torch_gives_the_logits_of_transformers(name):
 
 
 @needs_kernels
-@pytest.mark.parametrize("name", MIXTURES)
+@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("precision", ["int8", "int4"])
 def test_the_kernels_stay_near_torch_on_the_same_rounded_weights(name, precision):
-    rounded = DequantisedFamily(tiny_family(name), precision)
-    expected = logits_in_chunks(
-        Driver(TorchRunner(rounded, load_settings(device="cpu", kv_cache_mb=48))), name
-    )
+    expected = logits_in_chunks(rounded_driver(name, precision), name)
     found = errors(logits_in_chunks(driver_of(name, "native", precision), name), expected)
     # At a near-tie a token may take another expert, and so a few rows are further off.
     assert np.median(found) < 0.07 and found.max() < 0.5
 
 
 @needs_kernels
-@pytest.mark.parametrize("name", MIXTURES)
+@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize(("threads", "precision"), [(2, "int4"), (5, "int8")])
 def test_no_bit_depends_on_the_batch_the_chunks_or_the_threads(name, threads, precision):
     alone, driver = (driver_of(name, "native", precision, threads=count) for count in (1, threads))
@@ -82,6 +85,18 @@ def test_no_bit_depends_on_the_batch_the_chunks_or_the_threads(name, threads, pr
         rows = np.flatnonzero(random.random(len(wanted)) < 0.7)
         found = driver.run(*((streams[i], n) for i, n in counts.items()), logit_rows=rows)
         np.testing.assert_array_equal(found, wanted[rows])
+
+
+@needs_kernels
+@pytest.mark.parametrize("name", ["gemma3", "gemma4"])
+def test_the_kernels_treat_an_image_as_torch_does(name):
+    def logits(driver):
+        stream = text(name, 90)
+        stream.is_image[20:70], stream.features = True, stream.features * 4
+        return np.concatenate([driver.run((stream, 10)), driver.run((text(name, 3), 3), (stream, 80))])
+
+    expected = logits(rounded_driver(name, "int8"))
+    assert errors(logits(driver_of(name, "native", "int8")), expected).max() < 0.06
 
 
 @needs_kernels
@@ -100,7 +115,7 @@ def test_balancing_holds_back_no_more_than_a_layers_experts():
     assert count == len(parts) and most_held <= 3 * 12
 
 
-@pytest.mark.parametrize("name", ["qwen3_moe"])
+@pytest.mark.parametrize("name", ["qwen3_moe", "gemma3"])
 def test_openvino_refuses_it_by_name(name):
     with pytest.raises(ConfigError, match=f"cannot run the .* of {name}"):
         driver_of(name, "openvino", "fp32")

@@ -83,8 +83,8 @@ def test_a_long_prompt_matches_fp32_and_is_the_same_when_tasks_share_its_keys(sh
     logits = [split.logits(batch_of((prompt, *pair))).copy() for pair in pairwise(edges)]
     np.testing.assert_array_equal(np.concatenate(logits), expected)
     # One stream that decodes here has a task for each 512 keys, and a long chunk needs none.
-    assert split._address(batch_of((prompt, 1030, 1031)))["splits"] == 3
-    assert whole._address(batch_of((prompt, 0, 1100)))["splits"] == 1
+    assert split._cut_attention(np.zeros(1), np.array([1030]))["splits"] == 3
+    assert whole._cut_attention(np.zeros(1100), np.arange(1100))["splits"] == 1
 
 
 @pytest.mark.parametrize(
@@ -172,8 +172,8 @@ def test_blocks_outside_the_pool_are_refused():
 
 
 def test_heads_that_are_too_wide_are_refused():
-    with pytest.raises(ConfigError, match="heads have 512 values"):
-        open_native(RandomDecoder(head_size=512))
+    with pytest.raises(ConfigError, match="heads have 640 values"):
+        open_native(RandomDecoder(head_size=640))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems limit address space differently")

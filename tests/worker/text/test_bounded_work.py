@@ -20,7 +20,7 @@ from intarsia.v1.jobs_pb2 import Tool
 from intarsia_worker.jobs.schema_guard import SchemaGuard
 from intarsia_worker.text import scanner
 from intarsia_worker.text.calls.arguments import arguments_of
-from intarsia_worker.text.calls.formats import ToolSupport
+from intarsia_worker.text.calls.formats import Notation, ToolSupport
 from tests.support.tool_models import template, tool
 from tests.worker.text.answers import job_of, text_side
 
@@ -70,8 +70,8 @@ def hostile_schema(seeded):
 def compile_every_way(schema):
     with suppress(InvalidRequest):
         fault_of(enforceable_schema(schema)[0])
-    for has_parameter_tags in (False, True):
-        arguments_of(Tool(name="f", parameters=schema), has_parameter_tags, 0)
+    for notation in Notation:
+        arguments_of(Tool(name="f", parameters=schema), notation, 0)
 
 
 def count_calls(work, limit):
@@ -187,7 +187,7 @@ if __name__ == "__main__":
         elif number % 10 == 0:
             with suppress(InvalidRequest):
                 asyncio.run(SchemaGuard().check(job, ToolSupport(offers_tools=True)))
-                arguments_of(job.chat.tools[0], False, 0)
+                arguments_of(job.chat.tools[0], Notation.JSON, 0)
         else:
             continue
         costs[is_plain].append((round(time.process_time() - began, 2), number))

@@ -98,7 +98,7 @@ def test_the_format_is_read_from_a_published_template(name, written):
     found = support.format
     assert (facts.calls_tools, facts.thinks) == (bool(written), name == QWEN_3_5)
     assert f"{found.head}NAME{found.middle}...{found.tail}" == written if written else found == PLAIN
-    assert found.has_parameter_tags == (name == QWEN_3_5)
+    assert found.notation.name == ("ELEMENTS" if name == QWEN_3_5 else "JSON")
 
 
 @pytest.mark.parametrize("source", [lambda: None, template, lambda: published_template(QWEN_3_5)])

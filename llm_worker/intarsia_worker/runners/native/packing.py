@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from intarsia.tensors import IntArray
 from intarsia_runtime.artifacts import load_artifact
-from intarsia_runtime.checkpoints.decoder_weights import Shape, Weight, weight_parts, weights_of
+from intarsia_runtime.checkpoints.decoder_weights import LAYER_TABLE, Shape, Weight, weight_parts, weights_of
 from intarsia_runtime.cpu import allowed_cores
 from intarsia_runtime.kernels.formats import (
     GROUP,
@@ -21,7 +21,7 @@ from intarsia_runtime.kernels.formats import (
     spread_heads,
 )
 from intarsia_runtime.kernels.library import load_library
-from intarsia_runtime.kernels.memory import Layout, create_arrays, map_arrays
+from intarsia_runtime.kernels.memory import Layout, create_arrays, map_arrays, map_for_lookups
 from intarsia_runtime.kernels.narrow_formats import matrix_type, read_rows
 from intarsia_runtime.kernels.packer import Packer
 from intarsia_runtime.kernels.targets import Target
@@ -31,6 +31,8 @@ from intarsia_worker.runners.native.precision import matrix_bits
 
 _WEIGHTS_FILE = "weights.bin"
 _EMBEDDING_FILE = "embedding.npy"  # apart, since only the rows that are looked up need memory
+_LAYER_TABLE_FILE = "layer_table.npy"  # likewise
+_TABLE_ROWS = 1024  # converted at a time
 _BIAS = "_bias"
 
 
@@ -49,6 +51,8 @@ def load_weights(
         arrays = map_arrays(folder / _WEIGHTS_FILE, _layout(spec, bits))
         if not spec.tied_head:
             arrays["embedding"] = np.asarray(np.load(folder / _EMBEDDING_FILE, mmap_mode="r"))
+        if spec.own_input:
+            arrays[LAYER_TABLE] = map_for_lookups(folder / _LAYER_TABLE_FILE)
         return arrays
 
     arguments = (family, precision, cache_dir, target)
@@ -67,7 +71,9 @@ def build(folder: Path, family: DecoderFamily, precision: str, cache_dir: Path, 
     parts = weight_parts(family) if precision == "int8" else balance_mlps(weight_parts(family))
     with create_arrays(folder / _WEIGHTS_FILE, _layout(spec, bits)) as arrays:
         for name, rows, tensor in parts:
-            if name != "embedding":
+            if name == LAYER_TABLE:
+                _save_in_fp16(folder / _LAYER_TABLE_FILE, tensor)
+            elif name != "embedding":
                 _pack(pack, arrays, name, weights[name], rows.start, tensor)
             elif spec.tied_head:
                 pack(arrays["head"], tensor)
@@ -76,7 +82,15 @@ def build(folder: Path, family: DecoderFamily, precision: str, cache_dir: Path, 
                 pack(table, tensor)
                 np.save(folder / _EMBEDDING_FILE, table)
             else:
-                np.save(folder / _EMBEDDING_FILE, tensor.astype(np.float16))
+                _save_in_fp16(folder / _EMBEDDING_FILE, tensor)
+
+
+def _save_in_fp16(path: Path, table: NDArray[Any]) -> None:
+    with path.open("wb") as file:
+        header = {"descr": np.dtype(np.float16).str, "fortran_order": False, "shape": table.shape}
+        np.lib.format.write_array_header_1_0(file, header)
+        for start in range(0, len(table), _TABLE_ROWS):
+            table[start : start + _TABLE_ROWS].astype(np.float32).astype(np.float16).tofile(file)
 
 
 def _pack(
@@ -108,6 +122,7 @@ def _pack(
 
 def _layout(spec: DecoderSpec, bits: Mapping[str, int]) -> Layout:
     weights = weights_of(spec)
+    weights.pop(LAYER_TABLE, None)
     weights.setdefault("head", weights.pop("embedding"))
     return {
         name: _entry(weight, bits.get(name)) for name, weight in weights.items() if not name.endswith(_BIAS)

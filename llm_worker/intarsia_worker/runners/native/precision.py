@@ -3,7 +3,7 @@
 import logging
 import math
 
-from intarsia_runtime.checkpoints.decoder_weights import weight_shapes
+from intarsia_runtime.checkpoints.decoder_weights import LAYER_TABLE, weight_shapes
 from intarsia_runtime.cpu import memory_limit
 from intarsia_runtime.models.base import DecoderSpec
 
@@ -40,7 +40,7 @@ def choose_kv_precision(spec: DecoderSpec, precision: str, wanted: str) -> str:
     """Beside int4's error that of 8-bit keys is small, unless a bias makes them far larger than they vary."""
     if wanted != "auto":
         return wanted
-    return "u8" if precision == "int4" and not spec.attention.qkv_bias else "f16"
+    return "u8" if precision == "int4" and not any(kind.qkv_bias for kind in spec.attentions) else "f16"
 
 
 def matrix_bits(spec: DecoderSpec, precision: str) -> dict[str, int]:
@@ -71,4 +71,6 @@ def _matrix_sizes(spec: DecoderSpec) -> dict[str, int]:
     """How many weights are in each matrix that a step reads."""
     shapes = weight_shapes(spec)
     shapes.setdefault("head", shapes.pop("embedding"))
-    return {name: math.prod(shape) for name, shape in shapes.items() if len(shape) == 2}
+    return {
+        name: math.prod(shape) for name, shape in shapes.items() if len(shape) == 2 and name != LAYER_TABLE
+    }

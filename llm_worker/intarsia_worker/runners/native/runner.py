@@ -1,5 +1,6 @@
 """The decoder on Intarsia's own CPU kernels: one native call for each step."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from intarsia.errors import ConfigError
 from intarsia.settings import Settings
 from intarsia.tensors import FloatArray, IntArray
 from intarsia_runtime.backends import Hopeless
+from intarsia_runtime.checkpoints.decoder_weights import LAYER_TABLE
 from intarsia_runtime.cpu import allowed_cores
 from intarsia_runtime.kernels.attention import PAGED, TASK_QUERIES, partial_floats
 from intarsia_runtime.kernels.formats import padded
@@ -30,6 +32,8 @@ _TASKS_PER_THREAD = 4  # with fewer strips and KV heads than give this, each spl
 _MOST_PARTIALS = 4096  # tokens times splits, which bounds the memory for their results
 _PAGE_BYTES = 4096
 
+Values = dict[str, int | NDArray[Any]]
+
 
 class NativeRunner(Runner):
     name = "native"
@@ -38,10 +42,14 @@ class NativeRunner(Runner):
 
     def __init__(self, family: DecoderFamily, settings: Settings, target: Target | None = None) -> None:
         spec = self._spec = family.decoder
-        if (head_size := spec.attention.head_size) > MAX_HEAD_SIZE:
+        if (head_size := max(kind.head_size for kind in spec.attentions)) > MAX_HEAD_SIZE:
             raise ConfigError(f"the model's heads have {head_size} values, and the limit is {MAX_HEAD_SIZE}")
         refuse_other_shapes(spec)
-        self._rotation_width = padded(spec.rotary_size) // 2
+        self._rotated = {kind.first_angle: kind for kind in spec.attentions}
+        self._narrowest = min(spec.attentions, key=lambda kind: kind.num_kv_heads)
+        self._partial_size = max(
+            kind.num_heads * partial_floats(padded(kind.head_size)) for kind in spec.attentions
+        )
         self.precision, target = choose_precision(spec, settings.precision), target or best_target()
         library = load_library(settings.cache_dir, target)
         weights = self._weights = load_weights(family, self.precision, settings.cache_dir, target)
@@ -49,41 +57,68 @@ class NativeRunner(Runner):
         paged = PAGED[self.kv_type]
         # An odd number of memory pages to a block spreads a layer's keys over all of the cache's sets.
         block_bytes = sum(page_sizes(spec, paged).values()) | _PAGE_BYTES
-        mapped = sum(array.nbytes for name, array in weights.items() if name != "embedding")
+        mapped = sum(
+            array.nbytes for name, array in weights.items() if name not in ("embedding", LAYER_TABLE)
+        )
         self.num_blocks, self.num_states = size_pool(settings, spec, block_bytes, BLOCK_SIZE, None, mapped)
         try:
             pool = allocate((self.num_blocks, block_bytes), np.int8)
             states = allocate((self.num_states, state_floats(spec.layers)), np.float32)
         except OSError:
             raise Hopeless("the KV pool is larger than this machine's memory; lower --kv-cache-mb") from None
-        self._step = Step(library, spec, weights, pool, paged, states)
+        # Last layers that keep no state matter only to the tokens whose logits are wanted.
+        count = 1 + max(index for index, layer in enumerate(spec.layers) if layer.mixer.state)
+        step, tail = (
+            partial(Step, library, spec, weights, pool, paged, states, {}),
+            range(count, len(spec.layers)),
+        )
+        self._step, self._tail = step(range(count)), step(tail) if tail else None
         self._scratch = Scratch()
         self._threads = settings.threads or allowed_cores()
         self._team = Team(library, self._threads)
 
     def logits(self, batch: StepBatch) -> FloatArray:
-        spec, take = self._spec, self._scratch.take
-        tokens, frequencies = len(batch.token_ids), batch.rope_angles.shape[1]
-        logits = take("logits", len(batch.logit_rows), padded(spec.num_outputs))
-        values: dict[str, int | NDArray[Any]] = {
-            "tokens": tokens,
-            "num_logits": len(logits),
-            "logit_rows": np.ascontiguousarray(batch.logit_rows, np.int32),
-            "query_scales": np.ascontiguousarray(batch.query_scales, np.float32),
-            "logits": logits,
-        }
-        values |= {name: count(tokens) for name, count in self._step.counts.items()}
-        for name, (length, dtype) in self._step.buffers.items():
-            values[name] = take(name, tokens, length, dtype)
-        for name, function in (("cosines", np.cos), ("sines", np.sin)):
-            values[name] = table = take(name, tokens, self._rotation_width)
-            function(batch.rope_angles, out=table[:, :frequencies])
+        spec, picks = self._spec, np.ascontiguousarray(batch.logit_rows, np.int32)
+        logits = self._scratch.take("logits", len(picks), padded(spec.num_outputs))
+        values: Values = {"num_logits": len(picks), "logit_rows": picks, "logits": logits}
+        rows = self._rotations(batch) | self._address(batch)  # arrays with a row for each token
+        values |= self._embed(batch, rows) | {"block_ids": np.ascontiguousarray(batch.block_ids, np.int32)}
         if self.num_states:
             values |= self._address_states(batch)
-        self._team.run(self._step.program, values | self._embed(batch) | self._address(batch))
+        self._run(self._step, rows, values)
+        if self._tail and len(picks):
+            rows = {name: array[picks] for name, array in rows.items()}
+            self._run(self._tail, rows, values | {"logit_rows": np.arange(len(picks), dtype=np.int32)})
+        if cap := spec.logit_cap:
+            np.tanh(np.multiply(logits, 1 / cap, out=logits), out=logits)
+            logits *= cap
         return logits[:, : spec.num_outputs]
 
-    def _embed(self, batch: StepBatch) -> dict[str, int | NDArray[Any]]:
+    def _run(self, step: Step, rows: dict[str, NDArray[Any]], values: Values) -> None:
+        tokens = len(rows["hidden"])
+        values = {
+            **values,
+            **rows,
+            "tokens": tokens,
+            **self._cut_attention(rows["tables"], rows["positions"]),
+        }
+        values |= {name: count(tokens) for name, count in step.counts.items()}
+        for name, (length, dtype) in step.buffers.items():
+            values[name] = self._scratch.take(name, tokens, length, dtype)
+        self._team.run(step.program, values)
+
+    def _rotations(self, batch: StepBatch) -> dict[str, NDArray[Any]]:
+        rows = {"query_scales": np.ascontiguousarray(batch.query_scales, np.float32)}
+        for first, attention in self._rotated.items():
+            for name, function in ((f"cosines.{first}", np.cos), (f"sines.{first}", np.sin)):
+                rows[name] = table = self._scratch.take(
+                    name, len(batch.token_ids), padded(attention.head_size) // 2
+                )
+                function(batch.rope_angles[:, attention.angles], out=table[:, : attention.head_size // 2])
+        return rows
+
+    def _embed(self, batch: StepBatch, rows: dict[str, NDArray[Any]]) -> Values:
+        """Adds to `rows`, and returns what describes the images."""
         size, spliced = self._spec.hidden_size, len(batch.splice_rows)
         hidden = self._scratch.take("hidden", len(batch.token_ids), padded(size))
         hidden[:, :size] = embed(self._weights, batch.token_ids.clip(0, self._spec.vocab_size - 1))[:, :size]
@@ -92,8 +127,11 @@ class NativeRunner(Runner):
             hidden *= self._spec.embedding_scale
         if spliced:
             hidden[batch.splice_rows, :size] = batch.splice_values[:, :size]
-        values: dict[str, int | NDArray[Any]] = {
-            "hidden": hidden,
+        rows["hidden"] = hidden
+        if own := self._spec.own_input:
+            rows["embedded"] = hidden.copy()
+            rows["table_ids"] = batch.table_ids(own.image_token_id).clip(0, self._spec.vocab_size - 1)
+        values: Values = {
             "spliced": spliced,
             "splice_rows": np.ascontiguousarray(batch.splice_rows, np.int32),
         }
@@ -103,7 +141,7 @@ class NativeRunner(Runner):
             features[:, :size] = batch.splice_values[:, (layer + 1) * size : (layer + 2) * size]
         return values
 
-    def _address(self, batch: StepBatch) -> dict[str, int | NDArray[Any]]:
+    def _address(self, batch: StepBatch) -> dict[str, NDArray[Any]]:
         """Where each token lies in the pool. The kernels check no bounds, so this does."""
         starts, tokens = batch.token_starts, len(batch.token_ids)
         sequences = np.repeat(np.arange(len(starts) - 1), starts[1:] - starts[:-1])
@@ -115,10 +153,12 @@ class NativeRunner(Runner):
             raise ValueError("a sequence has fewer blocks than its tokens need")
         if (block_ids.view(np.uint32) >= self.num_blocks).any():
             raise ValueError(f"a block id lies outside the pool of {self.num_blocks}")
-        addresses = {"positions": positions, "tables": tables, "block_ids": block_ids}
-        return addresses | self._cut_attention(in_chunk, int(positions.max(initial=0)))
+        addresses = {"positions": positions, "tables": tables, "ends": positions + 1}
+        if any(kind.sees_whole_images for kind in self._spec.attentions):
+            addresses["image_ends"] = batch.visible_ends(positions)
+        return addresses
 
-    def _address_states(self, batch: StepBatch) -> dict[str, int | NDArray[Any]]:
+    def _address_states(self, batch: StepBatch) -> Values:
         moves, starts = batch.states, batch.token_starts
         if not moves or (len(moves.sources), len(moves.saves)) != (len(starts) - 1, starts[-1]):
             raise ValueError("each sequence needs a source for its state, and each token an entry in `saves`")
@@ -130,9 +170,10 @@ class NativeRunner(Runner):
             name: np.ascontiguousarray(array, np.int32) for name, array in arrays.items()
         }
 
-    def _cut_attention(self, in_chunk: IntArray, last_position: int) -> dict[str, int | NDArray[Any]]:
+    def _cut_attention(self, tables: IntArray, positions: IntArray) -> Values:
         """The step's tasks of attention. No choice here changes a result."""
-        attention, tokens = self._spec.attention, len(in_chunk)
+        attention, tokens, last_position = self._narrowest, len(tables), int(positions.max(initial=0))
+        in_chunk = np.arange(tokens) - tables.searchsorted(tables)  # each sequence has a later table
         strip_tokens = max(_LEAST_STRIP_TOKENS, TASK_QUERIES * attention.num_kv_heads // attention.num_heads)
         strip_starts = np.append(np.flatnonzero(in_chunk % strip_tokens == 0), tokens).astype(np.int32)
         strips, splits = len(strip_starts) - 1, last_position // SPLIT + 1
@@ -140,12 +181,11 @@ class NativeRunner(Runner):
         if has_enough_tasks or tokens * splits > _MOST_PARTIALS:
             splits = 1
         split_tokens = tokens if splits > 1 else 0
-        partial_size = attention.num_heads * partial_floats(padded(attention.head_size))
         return {
             "strip_starts": strip_starts,
             "num_strips": strips,
             "splits": splits,
             "num_strip_splits": strips * splits,
             "split_tokens": split_tokens,
-            "partials": self._scratch.take("partials", split_tokens * splits, partial_size),
+            "partials": self._scratch.take("partials", split_tokens * splits, self._partial_size),
         }

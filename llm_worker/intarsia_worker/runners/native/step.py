@@ -1,5 +1,6 @@
 """One decoder step as a program of kernels. Strings name what `NativeRunner` supplies with each batch."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, assert_never
 
@@ -7,6 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from intarsia_runtime.backends import Unsupported
+from intarsia_runtime.checkpoints.decoder_weights import LAYER_TABLE
 from intarsia_runtime.kernels.attention import PagedKernels, rotate
 from intarsia_runtime.kernels.delta_net import EXTRA, TAPS, convolve, delta_rule, gate_records
 from intarsia_runtime.kernels.experts import (
@@ -20,23 +22,27 @@ from intarsia_runtime.kernels.experts import (
 )
 from intarsia_runtime.kernels.formats import GROUP, RECORD_BYTES, groups_in, padded
 from intarsia_runtime.kernels.library import Library
+from intarsia_runtime.kernels.normed_rows import add_normalised, gate_layer_input
 from intarsia_runtime.kernels.pages import MAX_HEAD_SIZE
 from intarsia_runtime.kernels.products import Finish
 from intarsia_runtime.kernels.program import Argument, Program
-from intarsia_runtime.kernels.rows import add_rows, rms_norm
+from intarsia_runtime.kernels.rows import add_rows, layer_norm, rms_norm
 from intarsia_runtime.models.base import DecoderSpec
 from intarsia_runtime.models.layers import (
     Attention,
     DeltaNet,
+    DenseAndExperts,
     Experts,
-    Mixer,
-    Mlp,
+    Layer,
+    LayerInput,
+    Part,
     RmsNorm,
     SwiGlu,
     state_spans,
 )
 
 _ROWS_PER_TASK = 8
+_NO_WINDOW = 2**31
 
 
 def page_sizes(spec: DecoderSpec, paged: PagedKernels) -> dict[int, int]:
@@ -51,15 +57,18 @@ def refuse_other_shapes(spec: DecoderSpec) -> None:
     for net in {layer.mixer for layer in spec.layers if isinstance(layer.mixer, DeltaNet)}:
         if net.num_taps != TAPS or net.head_size % GROUP or net.head_size > MAX_HEAD_SIZE:
             raise Unsupported(f"it has no delta net with {net.num_taps} taps and heads of {net.head_size}")
-    for experts in {layer.mlp for layer in spec.layers if isinstance(layer.mlp, Experts)}:
+    for experts in {layer.experts for layer in spec.layers if layer.experts}:
         if not 0 < experts.num_active <= experts.count <= MAX_EXPERTS:
             raise Unsupported(f"it cannot choose {experts.num_active} of {experts.count} experts")
+    if spec.own_input and spec.own_input.size % GROUP:
+        raise Unsupported(f"it has no per-layer inputs of {spec.own_input.size} values")
 
 
 class Step:
     """The `program`, and the `buffers` that it works in: by name, each one's length for a token and its type.
 
-    A mixer or an MLP finds its normalised input in "records", and adds its output to "hidden".
+    A mixer or an MLP finds its normalised input in "records", and adds its output to "hidden",
+    or else stores it in the buffer that it is given.
     """
 
     def __init__(
@@ -70,37 +79,56 @@ class Step:
         pool: NDArray[Any],
         paged: PagedKernels,
         states: NDArray[np.float32],  # [slots, floats]
+        buffers: dict[str, tuple[int, DTypeLike]],  # of steps that share their memory; this one adds its own
+        layers: range,  # the head follows the last of the decoder's
     ) -> None:
         self.program = Program(library)
-        self.buffers: dict[str, tuple[int, DTypeLike]] = {}
+        self.buffers = buffers
         self.counts: dict[str, Callable[[int], int]] = {}  # numbers that follow from that of the tokens
         self._spec, self._weights, self._pool = spec, weights, pool
         self._paged, self._page_sizes = paged, page_sizes(spec, paged)
         self._states, self._state_spans = states, state_spans(spec.layers)
-        for index, layer in enumerate(spec.layers):
-            self._normalise(layer.mixer_norm, f"{index}.mixer_norm")
-            self._add(layer.mixer, index)
-            self._normalise(layer.mlp_norm, f"{index}.mlp_norm")
-            self._add(layer.mlp, index)
+        if spec.own_input:
+            self._round("embedded", self._records("first_records", spec.hidden_size))
+        for index in layers:
+            self._layer(spec.layers[index], index)
             if index < spec.deepstack_layers:
                 self._add_image_features(index)
-        self._normalise(spec.norm, "norm", "num_logits", "logit_rows")
-        self.program.multiply("records", "num_logits", weights["head"], Finish.STORE, "logits")
+        if layers.stop == len(spec.layers):
+            self._normalise(spec.norm, "norm", "num_logits", "logit_rows")
+            self.program.multiply("records", "num_logits", weights["head"], Finish.STORE, "logits")
 
-    def _add(self, part: Mixer | Mlp, index: int) -> None:
+    def _layer(self, layer: Layer, index: int) -> None:
+        for count, (name, norm, part) in enumerate(parts := layer.parts, 1):
+            if norm:
+                self._normalise(norm, f"{index}.{name}_norm")
+            else:
+                self._round("hidden", "records")
+            if not layer.out_norm:
+                self._add(part, index, "hidden")
+                continue
+            self._add(part, index, out := self._stream("branch"))
+            scale = self._weights[f"{index}.scale"][0] if layer.is_scaled and count == len(parts) else 1.0
+            self._add_normalised(layer.out_norm, f"{index}.{name}_out_norm", out, "hidden", factor=scale)
+
+    def _add(self, part: Part, index: int, out: str) -> None:
         match part:
             case Attention():
-                self._attention(part, index)
+                self._attention(part, index, out)
             case DeltaNet():
-                self._delta_net(part, index)
+                self._delta_net(part, index, out)
             case SwiGlu():
-                self._swiglu(part, index)
+                self._swiglu(part, index, out)
             case Experts():
-                self._experts(part, index)
+                self._experts(part, index, out)
+            case DenseAndExperts():
+                self._dense_and_experts(part, index, out)
+            case LayerInput():
+                self._own_input(part, index, out)
             case _:
                 assert_never(part)
 
-    def _attention(self, attention: Attention, index: int) -> None:
+    def _attention(self, attention: Attention, index: int, out: str) -> None:
         program, width, kv_heads = self.program, padded(attention.head_size), attention.num_kv_heads
         qkv = self._buffer("qkv", sum(attention.qkv_heads) * width, np.float32)
         heads: dict[str, Argument] = {
@@ -117,18 +145,26 @@ class Step:
             rotate,
             "tokens",
             _ROWS_PER_TASK,
-            **heads,
+            **heads | {"kv_heads": attention.qkv_heads[1]},
             size=attention.head_size,
             norms=self._weights.get(f"{index}.qk_norms"),
             eps=attention.qk_norm.eps if attention.qk_norm else 0.0,
-            cosines="cosines",
-            sines="sines",
+            value_eps=attention.value_norm.eps if attention.value_norm else 0.0,
+            cosines=f"cosines.{attention.first_angle}",
+            sines=f"sines.{attention.first_angle}",
             query_scales="query_scales",
         )
-        offset = sum(size for earlier, size in self._page_sizes.items() if earlier < index)
+        owner = index if attention.keys_from is None else attention.keys_from
+        offset = sum(size for earlier, size in self._page_sizes.items() if earlier < owner)
         paged = heads | {name: name for name in ("strip_starts", "tables", "block_ids", "positions")}
         paged |= {"pool": self._pool[0, offset:], "block_bytes": self._pool.shape[1]}
-        program.add(self._paged.store, kv_heads, 1, "num_strips", **paged)
+        if owner == index:
+            program.add(self._paged.store, kv_heads, 1, "num_strips", **paged)
+        paged |= {
+            "row_heads": sum(attention.qkv_heads),
+            "ends": "image_ends" if attention.sees_whole_images else "ends",
+            "window": attention.window or _NO_WINDOW,
+        }
         attended, scale = self._records("records", attention.num_heads * width), attention.head_size**-0.5
         results: dict[str, Argument] = {
             "splits": "splits",
@@ -150,9 +186,9 @@ class Step:
         if attention.gated:
             shape: dict[str, Argument] = {"width": num_heads * width, "rows": "tokens"}
             program.add(gate_records, "tokens", _ROWS_PER_TASK, records=attended, gates=gates, **shape)
-        self._multiply(attended, f"{index}.out", Finish.ADD, "hidden")
+        self._emit(attended, f"{index}.out", out)
 
-    def _delta_net(self, net: DeltaNet, index: int) -> None:
+    def _delta_net(self, net: DeltaNet, index: int, out: str) -> None:
         heads, width = sum(net.qkv_heads), net.num_value_heads * net.head_size
         projected = self._buffer("projected", net.channels + width, np.float32)
         rates = self._buffer("rates", 2 * padded(net.num_value_heads), np.float32)
@@ -191,21 +227,55 @@ class Step:
             eps=net.norm.eps,
             out=self._records("records", width),
         )
-        self._multiply("records", f"{index}.out", Finish.ADD, "hidden")
+        self._emit("records", f"{index}.out", out)
 
-    def _swiglu(self, mlp: SwiGlu, index: int) -> None:
+    def _swiglu(self, mlp: SwiGlu, index: int, out: str) -> None:
         inner = self._records("inner", mlp.inner_size)
-        self._multiply("records", f"{index}.gate_up", Finish.SWIGLU, inner)
-        self._multiply(inner, f"{index}.down", Finish.ADD, "hidden")
+        self._multiply("records", f"{index}.gate_up", _gating(mlp), inner)
+        self._emit(inner, f"{index}.down", out)
 
-    def _experts(self, experts: Experts, index: int) -> None:
+    def _dense_and_experts(self, both: DenseAndExperts, index: int, out: str) -> None:
+        assert out != "hidden"
+        self._swiglu(both.dense, index, half := self._stream("half"))
+        self._add_normalised(both.norm, f"{index}.dense_out_norm", half, out, adds=False)
+        self._normalise(both.norm, f"{index}.router_norm", out="routed")
+        self._normalise(both.norm, f"{index}.experts_norm")
+        self._experts(both.experts, index, half, "routed")
+        self._add_normalised(both.norm, f"{index}.experts_out_norm", half, out)
+
+    def _own_input(self, own: LayerInput, index: int, out: str) -> None:
+        gates, projected = (
+            self._buffer(f"own_{name}", own.size, np.float32) for name in ("gates", "projected")
+        )
+        self._multiply("records", f"{index}.own_gate", Finish.STORE, gates)
+        self._multiply("first_records", f"{index}.own_projection", Finish.STORE, projected)
+        table = self._weights[LAYER_TABLE]
+        self.program.add(
+            gate_layer_input,
+            "tokens",
+            _ROWS_PER_TASK,
+            gates=gates,
+            projected=projected,
+            width=own.size,
+            weight=self._weights[f"{index}.own_norm"],
+            eps=own.norm.eps,
+            table=table[0, index * own.size :].view(np.int8),
+            table_width=table.shape[1],
+            table_scale=own.table_scale,
+            picks="table_ids",
+            out=self._records("inner", own.size),
+            rows="tokens",
+        )
+        self._emit("inner", f"{index}.own_out", out)
+
+    def _experts(self, experts: Experts, index: int, out: str, routed: str = "records") -> None:
         program, each, width = self.program, experts.num_picks, padded(self._spec.hidden_size)
         picks, tokens = (self._buffer(name, each, np.int32) for name in ("picks", "picked_tokens"))
         chosen: dict[str, Argument] = {"picks": picks, "each": each}
         shares, scores_width = self._buffer("shares", each, np.float32), padded(experts.count)
         scores_width += GROUP * experts.has_shared
         scores = self._buffer("scores", scores_width, np.float32)
-        self._multiply("records", f"{index}.router", Finish.STORE, scores)
+        self._multiply(routed, f"{index}.router", Finish.STORE, scores)
         program.add(
             choose_experts,
             "tokens",
@@ -235,14 +305,16 @@ class Step:
         )
         inner = self._records("inner", each * padded(experts.expert.inner_size))
         results = self._buffer("results", each * width, np.float32)
-        for name, inputs, finish, out in (
-            ("gate_up", gathered, Finish.SWIGLU, inner),
+        for name, inputs, finish, outputs in (
+            ("gate_up", gathered, _gating(experts.expert), inner),
             ("down", inner, Finish.STORE, results),
         ):
             matrices = self._weights[f"{index}.experts.{name}"].reshape(experts.num_stored, -1)
-            program.multiply_experts(inputs, tiles, num_tiles, matrices, finish, out)
+            program.multiply_experts(inputs, tiles, num_tiles, matrices, finish, outputs)
         sums: dict[str, Argument] = {"results": results, "shares": shares, "width": width}
-        program.add(add_experts, "tokens", _ROWS_PER_TASK, **chosen, **sums, adds=1, out="hidden")
+        program.add(
+            add_experts, "tokens", _ROWS_PER_TASK, **chosen, **sums, adds=int(out == "hidden"), out=out
+        )
 
     def _add_image_features(self, index: int) -> None:
         self.program.add(
@@ -255,7 +327,9 @@ class Step:
             width=padded(self._spec.hidden_size),
         )
 
-    def _normalise(self, norm: RmsNorm, weight: str, rows: str = "tokens", picks: str | None = None) -> None:
+    def _normalise(
+        self, norm: RmsNorm, weight: str, rows: str = "tokens", picks: str | None = None, out: str = "records"
+    ) -> None:
         size = self._spec.hidden_size
         self.program.add(
             rms_norm,
@@ -264,12 +338,43 @@ class Step:
             source="hidden",
             picks=picks,
             weight=self._weights[weight],
-            out=self._records("records", size),
+            out=self._records(out, size),
             rows=rows,
             width=padded(size),
             size=size,
             eps=norm.eps,
         )
+
+    def _round(self, source: str, out: str) -> None:
+        size = self._spec.hidden_size
+        shape: dict[str, Argument] = {"width": padded(size), "size": size, "rows": "tokens"}
+        plain: dict[str, Argument] = {"picks": None, "affine": None, "eps": 0.0}
+        self.program.add(layer_norm, "tokens", _ROWS_PER_TASK, source=source, out=out, **shape, **plain)
+
+    def _add_normalised(
+        self, norm: RmsNorm, weight: str, source: str, out: str, adds: bool = True, factor: float = 1.0
+    ) -> None:
+        self.program.add(
+            add_normalised,
+            "tokens",
+            _ROWS_PER_TASK,
+            source=source,
+            low=-math.inf,
+            high=math.inf,
+            width=padded(self._spec.hidden_size),
+            size=self._spec.hidden_size,
+            weight=self._weights[weight],
+            eps=norm.eps,
+            adds=int(adds),
+            factor=factor,
+            out=out,
+        )
+
+    def _emit(self, inputs: str, weight: str, out: str) -> None:
+        self._multiply(inputs, weight, Finish.ADD if out == "hidden" else Finish.STORE, out)
+
+    def _stream(self, name: str) -> str:
+        return self._buffer(name, padded(self._spec.hidden_size), np.float32)
 
     def _multiply(self, inputs: str, weight: str, finish: Finish, out: str) -> None:
         self.program.multiply(inputs, "tokens", self._weights[weight], finish, out)
@@ -281,3 +386,7 @@ class Step:
         """Layers share a buffer by its name, so it has the largest size that any of them asks for."""
         self.buffers[name] = max(self.buffers.get(name, (0,))[0], length), dtype
         return name
+
+
+def _gating(mlp: SwiGlu) -> Finish:
+    return Finish.GEGLU if mlp.is_gelu else Finish.SWIGLU

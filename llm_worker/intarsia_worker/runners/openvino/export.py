@@ -46,7 +46,7 @@ def export(folder: Path, family: DecoderFamily, weight_format: str) -> None:
 
 def _input_shapes(spec: DecoderSpec) -> dict[str, tuple[int | str, ...]]:
     rows = ("batch", "length")
-    pages = spec.attention.state
+    pages = spec.attention.pages
     past = ("batch", pages.num_heads, "past", pages.head_size)
     weights = weight_shapes(spec)
     if not spec.tied_head:
@@ -147,7 +147,7 @@ def _make_stateful(model: Any, spec: DecoderSpec) -> None:
     pairs = {name: _present(name) for name in _state_names(spec)}
     ov._offline_transformations.apply_make_stateful_transformation(model, pairs)
     batch = ops.gather(ops.shape_of(model.input("inputs_embeds")), ops.constant([0]), ops.constant(0))
-    pages = spec.attention.state
+    pages = spec.attention.pages
     rest = ops.constant(np.array([pages.num_heads, 0, pages.head_size], np.int64))
     for node in model.get_ops():
         if node.get_type_name() == "ReadValue":

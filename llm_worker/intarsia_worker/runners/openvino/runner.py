@@ -36,6 +36,8 @@ class OpenVinoRunner(Runner):
             raise Unsupported(f"it cannot run the recurrent layers of {family.name}; use native or torch")
         if family.decoder.has_experts:
             raise Unsupported(f"it cannot run the experts of {family.name}; use native or torch")
+        if not family.decoder.has_plain_attention or family.decoder.embedding_scale != 1:
+            raise Unsupported(f"it cannot run the layers of {family.name}; use native or torch")
         core = ov.Core()
         device = check_openvino_device(core, settings)
         on_cpu = device == "CPU"

@@ -1,7 +1,9 @@
 """The decoder's weights, KV pool and state slots on one device."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,13 +13,14 @@ from torch import Tensor
 
 from intarsia_runtime.checkpoints.decoder_weights import weight_parts, weight_shapes
 from intarsia_runtime.models.base import DecoderFamily
-from intarsia_runtime.models.layers import state_floats, state_spans
+from intarsia_runtime.models.layers import Attention, KvPages, state_floats, state_spans
 from intarsia_worker.runners.base import StepBatch
-from intarsia_worker.runners.decoder import Decoder
+from intarsia_worker.runners.decoder import Attend, Decoder
 from intarsia_worker.runners.memory import untouched_zeros
 from intarsia_worker.runners.torch.attention_choice import AttentionKind
 from intarsia_worker.runners.torch.delta_rule import EXTRA_SLOTS, DeltaRule, StatePlan, plan_of
-from intarsia_worker.runners.torch.paging import BLOCK_SIZE, Paging, paging_of, upload
+from intarsia_worker.runners.torch.paging import BLOCK_SIZE, Paging, paging_of, token_places, upload
+from intarsia_worker.runners.torch.portable_attention import PortableAttention
 
 _COPY_ITEMS = 2**22  # weights are converted this many at a time
 
@@ -26,17 +29,17 @@ class PagedModel:
     def __init__(self, decoder: Decoder, attention: AttentionKind) -> None:
         self.decoder = decoder
         self.attention = attention
-        self._num_heads = decoder.spec.attention.num_heads
         self.embedding = decoder.weights["embedding"]
         self.device = self.embedding.device
-        self.pool = self.states = self.embedding.new_empty(0)
+        self.pools: dict[KvPages, Tensor] = {}  # layers whose pages have one shape share one
+        self.states = self.embedding.new_empty(0)
         self.state_spans = state_spans(decoder.spec.layers)
 
     def allocate_pool(self, num_blocks: int, num_states: int) -> None:
         spec = self.decoder.spec
-        pages = spec.attention.state
-        shape = (len(spec.kv_pages), 2, num_blocks * BLOCK_SIZE, pages.num_heads, pages.head_size)
-        self.pool = self._allocate(shape, self.embedding.dtype)
+        for pages, count in Counter(spec.kv_pages.values()).items():
+            shape = (count, 2, num_blocks * BLOCK_SIZE, pages.num_heads, pages.head_size)
+            self.pools[pages] = self._allocate(shape, self.embedding.dtype)
         if self.state_spans:
             self.states = self._allocate((num_states + EXTRA_SLOTS, state_floats(spec.layers)), torch.float32)
             self.states[-1] = 0
@@ -59,7 +62,13 @@ class PagedModel:
             deepstack = [torch.zeros_like(hidden).index_copy_(0, rows, part)[:, None] for part in given[1:]]
         rotation = upload(rotation_of(batch), self.device)
         plan = plan_of(batch, self.states) if self.state_spans else None
-        hidden = self.hidden_states(hidden, rotation, paging_of(batch, self.device), plan, deepstack)
+        paging, own = paging_of(batch, self.device), spec.own_input
+        if any(kind.sees_whole_images for kind in spec.attentions):
+            paging = replace(
+                paging, image_ends=upload(batch.visible_ends(token_places(batch)[1]), self.device)
+            )
+        table_ids = upload(batch.table_ids(own.image_token_id), self.device) if own else None
+        hidden = self.hidden_states(hidden, rotation, paging, plan, table_ids, deepstack)
         return self.decoder.logits(hidden.index_select(0, upload(batch.logit_rows, self.device)))
 
     def hidden_states(
@@ -68,16 +77,46 @@ class PagedModel:
         rotation: Tensor,
         paging: Paging,
         plan: StatePlan | None,
+        table_ids: Tensor | None,
         deepstack: Sequence[Tensor] = (),
     ) -> Tensor:
         """[tokens, hidden_size] in and out."""
         angles, scales = rotation[:, None, :-1], rotation[:, None, -1:]
-        attend = self.attention(self.pool, paging, self._num_heads)
         recur = None if plan is None else DeltaRule(self.states, self.state_spans, plan)
         states = self.decoder.hidden_states(
-            hidden[:, None], angles.cos(), angles.sin(), scales, deepstack, attend, recur
+            hidden[:, None],
+            angles.cos(),
+            angles.sin(),
+            scales,
+            deepstack,
+            self._attend(paging),
+            recur,
+            table_ids,
         )
         return states[:, 0]
+
+    def _attend(self, paging: Paging) -> Attend:
+        spec = self.decoder.spec
+        if spec.has_plain_attention:
+            return self.attention(self.pools[spec.attention.pages], paging, spec.attention.num_heads)
+        attends = {
+            kind: PortableAttention(
+                self.pools[kind.pages],
+                paging,
+                kind.num_heads,
+                kind.window,
+                paging.image_ends if kind.sees_whole_images else None,
+            )
+            for kind in spec.attentions
+        }
+        calls, owners = [], spec.kv_pages
+        for index, layer in enumerate(spec.layers):
+            if isinstance(kind := layer.mixer, Attention):
+                sharing = [owner for owner, pages in owners.items() if pages == kind.pages]
+                calls.append(
+                    (attends[kind], sharing.index(index if kind.keys_from is None else kind.keys_from))
+                )
+        return lambda place, *heads: calls[place][0](calls[place][1], *heads)
 
 
 def rotation_of(batch: StepBatch) -> NDArray[np.float32]:

@@ -24,6 +24,7 @@ class Paging:
     # Known on the host, so that choosing a launch never waits for the device:
     chunk_lens: Sequence[int]
     context_bounds: Sequence[int]  # at least past + chunk, and within the table's width
+    image_ends: Tensor | None = None  # [tokens], as `StepBatch.visible_ends` gives them
 
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:

@@ -23,7 +23,10 @@ class _Group:
 class PortableAttention:
     """One step's attention over a [layers, 2, slots, kv_heads, head_size] pool."""
 
-    def __init__(self, pool: Tensor, paging: Paging, num_heads: int) -> None:
+    def __init__(
+        self, pool: Tensor, paging: Paging, num_heads: int, window: int = 0, ends: Tensor | None = None
+    ) -> None:
+        """`ends`, if given, has how far each token sees. Otherwise it sees as far as itself."""
         self._pool = pool
         self._slots = paging.slots.long()
         self._groups = []
@@ -35,14 +38,19 @@ class PortableAttention:
             # Padding repeats the last token: a stale slot may hold NaN, which no mask would hide.
             read = torch.minimum(indexes, own[:, -1:])
             slots = paging.block_table[rows].gather(1, read // BLOCK_SIZE) * BLOCK_SIZE + read % BLOCK_SIZE
-            visible = indexes <= own.repeat(1, num_heads // pool.shape[3])[:, None, :, None]
+            last = own if ends is None else ends[token : token + own.numel()].view_as(own) - 1
+            visible = indexes <= last[..., None]
+            if window:
+                visible &= indexes > own[..., None] - window
+            visible = visible.repeat(1, num_heads // pool.shape[3], 1)[:, None]
             self._groups.append(_Group(slice(token, token + own.numel()), slots, visible))
             token += own.numel()
 
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         key_pool, value_pool = self._pool[layer]
-        key_pool.index_copy_(0, self._slots, keys.squeeze(2))
-        value_pool.index_copy_(0, self._slots, values.squeeze(2))
+        if keys.shape[1]:
+            key_pool.index_copy_(0, self._slots, keys.squeeze(2))
+            value_pool.index_copy_(0, self._slots, values.squeeze(2))
         parts = [_attend(group, queries[group.tokens], key_pool, value_pool) for group in self._groups]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 

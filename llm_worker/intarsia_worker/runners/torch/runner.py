@@ -15,9 +15,10 @@ from intarsia_runtime.models.base import DecoderFamily, DecoderSpec
 from intarsia_worker.engine.sampler import Draw, Sampled
 from intarsia_worker.runners.base import NO_SLOT, Runner, StateMoves, StepBatch
 from intarsia_worker.runners.sizing import kv_block_bytes, size_pool, state_slot_bytes
-from intarsia_worker.runners.torch.attention_choice import choose_attention
+from intarsia_worker.runners.torch.attention_choice import AttentionKind, choose_attention
 from intarsia_worker.runners.torch.model import PagedModel, load_decoder
 from intarsia_worker.runners.torch.paging import BLOCK_SIZE
+from intarsia_worker.runners.torch.portable_attention import PortableAttention
 from intarsia_worker.runners.torch.sampling import sample_on_device
 from intarsia_worker.runners.torch.static_decode import StaticDecode
 
@@ -35,6 +36,8 @@ class TorchRunner(Runner):
         self.device = profile.label
         self.precision = profile.float_precision(settings.precision)
         spec, dtype = family.decoder, DTYPES[self.precision]
+        if self.precision == "fp16" and not spec.fits_fp16:
+            raise ConfigError(f"the values of {family.name} overflow fp16; use --precision bf16 or fp32")
         self._longest_context = min(settings.max_model_len or spec.max_positions, spec.max_positions)
         self._most_rows = min(
             settings.max_step_tokens, settings.max_sequences * (1 + settings.speculative_tokens)
@@ -47,7 +50,9 @@ class TorchRunner(Runner):
         try:
             with torch.inference_mode(), profile.selected():
                 decoder = load_decoder(family, dtype, torch.device(profile.torch_device))
-                self.attention = choose_attention(profile, spec.attention, dtype)
+                self.attention: AttentionKind = PortableAttention
+                if spec.has_plain_attention:
+                    self.attention = choose_attention(profile, spec.attention, dtype)
                 self._model = PagedModel(decoder, self.attention)
                 spare = None if profile.is_cpu else self._spare_bytes(settings, wants_graphs) - block_bytes
                 self.num_blocks, self.num_states = size_pool(settings, spec, block_bytes, BLOCK_SIZE, spare)

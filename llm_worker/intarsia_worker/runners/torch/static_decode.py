@@ -119,7 +119,7 @@ class StaticDecode:
         plan = (
             StatePlan(self._starts[:rows].long(), *self._state_slots[:, :rows]) if model.state_spans else None
         )
-        hidden = model.hidden_states(model.decoder.embed(ids), self._rotation[:rows], paging, plan)
+        hidden = model.hidden_states(model.decoder.embed(ids), self._rotation[:rows], paging, plan, ids)
         self._logits[:rows] = model.decoder.logits(hidden)
 
     def _capture(self, forward: Callable[[], None]) -> Callable[[], object]:

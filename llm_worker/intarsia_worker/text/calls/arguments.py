@@ -1,6 +1,7 @@
 """The grammar of one function's arguments, from as much of its schema as can be enforced."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,6 +11,8 @@ from intarsia.schemas.lark import Rules, fault_in, json_rules, literal
 from intarsia.schemas.repair import repair
 from intarsia.schemas.strings import text_rules
 from intarsia.v1.jobs_pb2 import Tool
+from intarsia_worker.text.calls.bare_keys import QUOTE, BareKeyRules
+from intarsia_worker.text.calls.formats import Notation
 from intarsia_worker.text.calls.parameters import (
     AFTER_KEY,
     END_PARAMETER,
@@ -19,8 +22,10 @@ from intarsia_worker.text.calls.parameters import (
     parameters_of,
 )
 
-# Rules that every function's expression may use.
-SHARED_RULES = f"free_value[lazy]: /(?s:.*)/ {literal(END_PARAMETER)}"
+
+def shared_rules(written: Callable[[str], str] = literal) -> str:
+    """Those that every function's expression may use. `written` spells a tag."""
+    return f"free_value[lazy]: /(?s:.*)/ {literal(END_PARAMETER)}\nquote: {written(QUOTE)}"
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,7 @@ class Arguments:
     parameters: dict[str, Parameter] = field(default_factory=dict)  # where they are written as elements
 
 
-def arguments_of(tool: Tool, has_parameter_tags: bool, index: int) -> Arguments:
+def arguments_of(tool: Tool, notation: Notation, index: int) -> Arguments:
     """`index` is the tool's place in the request."""
     param, prefix = f"tools[{index}].function.parameters", f"tool{index}"
 
@@ -40,16 +45,19 @@ def arguments_of(tool: Tool, has_parameter_tags: bool, index: int) -> Arguments:
         options = {"lenient": is_loosened, "coerce_one_of": is_loosened}
         try:
             schema = closed(schema)
-            if not has_parameter_tags:
+            if notation is Notation.JSON:
                 return Arguments(*json_rules(schema, prefix, False, options), is_loosened)
-            rules = Rules(schema, prefix, options=options)
-            parameters = parameters_of(schema)
-            expression = _elements(parameters, rules)
+            if notation is Notation.BARE_KEYS:
+                bare = BareKeyRules(schema, prefix, options=options)
+                expression, text, parameters = bare.arguments(), bare.text, None
+            else:
+                rules, parameters = Rules(schema, prefix, options=options), parameters_of(schema)
+                expression, text = _elements(parameters, rules), rules.text
         except (TypeError, AttributeError, OverflowError, RecursionError):
             raise ValueError("it is not a valid schema") from None
-        if fault := fault_in(f"start: {expression}\n{rules.text}\n{SHARED_RULES}"):
+        if fault := fault_in(f"start: {expression}\n{text}\n{shared_rules()}"):
             raise ValueError(fault.strip().partition("\n")[0])
-        return Arguments(expression, rules.text, is_loosened, parameters or {})
+        return Arguments(expression, text, is_loosened, parameters or {})
 
     def fits(schema: dict[str, Any]) -> bool:
         try:

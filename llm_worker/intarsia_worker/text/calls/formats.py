@@ -4,11 +4,21 @@ import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from intarsia.v1.jobs_pb2 import Chat, Message, Part, Tool, ToolCall
+from intarsia_worker.text.calls.bare_keys import QUOTE
 from intarsia_worker.text.calls.parameters import AFTER_KEY, END_PARAMETER, PARAMETER
 
 _LEADING_TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
+
+
+class Notation(Enum):
+    """Of a call's arguments."""
+
+    JSON = auto()
+    ELEMENTS = auto()  # as in `parameters`
+    BARE_KEYS = auto()  # as in `bare_keys`; the opening brace is the format's middle
 
 
 @dataclass(frozen=True)
@@ -19,7 +29,7 @@ class CallFormat:
     middle: str
     between: str | None  # None: an answer has room for one call
     tail: str
-    has_parameter_tags: bool = False  # ARGUMENTS is a <parameter=KEY> element for each, and not JSON
+    notation: Notation = Notation.JSON
 
     @property
     def tag(self) -> str:
@@ -40,7 +50,8 @@ class CallFormat:
 
     @property
     def texts(self) -> list[str]:
-        return [self.head, self.middle, self.between or "", self.tail]
+        quote = QUOTE if self.notation is Notation.BARE_KEYS else ""
+        return [self.head, self.middle, self.between or "", self.tail, quote]
 
     def write(self, calls: Sequence[ToolCall]) -> str:
         written = (call.name + self.middle + (call.arguments.strip() or "{}") for call in calls)
@@ -69,7 +80,11 @@ class ToolSupport:
 _PROBE_NAMES, _PROBE_ID, _PROBE_TEXT = ("probe_one", "probe_two"), "probe0id0", "Probe text"
 _PROBE_SCHEMA = {"type": "object", "properties": {"probe_key": {"type": "string", "description": "A word."}}}
 _PROBE_ARGUMENTS = json.dumps({"probe_key": "probe_value"})
-_PROBE_PARAMETER = f"{PARAMETER}probe_key{AFTER_KEY}probe_value{END_PARAMETER}"
+_PROBE_NOTATIONS = {
+    _PROBE_ARGUMENTS: Notation.JSON,
+    f"{PARAMETER}probe_key{AFTER_KEY}probe_value{END_PARAMETER}": Notation.ELEMENTS,
+    f"probe_key:{QUOTE}probe_value{QUOTE}}}": Notation.BARE_KEYS,
+}
 
 
 def find_tool_support(render: Callable[[Chat], str], end_tokens: Iterable[str]) -> ToolSupport:
@@ -100,11 +115,11 @@ def find_tool_support(render: Callable[[Chat], str], end_tokens: Iterable[str]) 
 
 
 def _format_of(written: str, names: Sequence[str]) -> CallFormat | None:
-    arguments = f"(?P<arguments>{re.escape(_PROBE_ARGUMENTS)}|{re.escape(_PROBE_PARAMETER)})"
+    arguments = f"(?P<arguments>{'|'.join(map(re.escape, _PROBE_NOTATIONS))})"
     second = f"(?P<between>.+){names[1]}(?P=middle)(?P=arguments)" if names[1:] else ""
     pattern = f"(?P<head>.+){names[0]}(?P<middle>.+){arguments}{second}(?P<tail>.*)"
     match = re.fullmatch(pattern, written, re.DOTALL)
     if not match or written.count("probe") != 3 * len(names):  # an id or a name may be written again
         return None
-    between, has_tags = match.groupdict().get("between"), match["arguments"] == _PROBE_PARAMETER
-    return CallFormat(match["head"], match["middle"], between, match["tail"], has_tags)
+    between, notation = match.groupdict().get("between"), _PROBE_NOTATIONS[match["arguments"]]
+    return CallFormat(match["head"], match["middle"], between, match["tail"], notation)

@@ -6,7 +6,8 @@ from itertools import count
 from os.path import commonprefix
 
 from intarsia.v1.jobs_pb2 import ToolCall
-from intarsia_worker.text.calls.formats import CallFormat
+from intarsia_worker.text.calls.bare_keys import QUOTE
+from intarsia_worker.text.calls.formats import CallFormat, Notation
 from intarsia_worker.text.calls.parameters import (
     AFTER_KEY,
     ANY_PARAMETER,
@@ -47,8 +48,10 @@ class CallReader:
             self.is_between_calls = False
             name = yield from scanner.take_until(symbols(call_format.middle))
             self._send(ToolCall(index=self._index, id=self._call_id(self._index), name=name, arguments="{"))
-            if call_format.has_parameter_tags:
+            if call_format.notation is Notation.ELEMENTS:
                 yield from self._read_parameters(self._parameters.get(name, {}))
+            elif call_format.notation is Notation.BARE_KEYS:
+                yield from self._read_bare_keys()
             else:
                 yield from self._read_object()
             yield from scanner.take(len(call_end))
@@ -72,6 +75,29 @@ class CallReader:
             if not depth:
                 return
             self._send_arguments(character)
+
+    def _read_bare_keys(self) -> Reading[None]:
+        scanner, quote = self._scanner, self._tags.with_symbols(QUOTE)
+        brackets, expects_key = ["{"], True  # those that are open
+        while True:
+            if (yield from scanner.accept(quote)):
+                self._send_arguments('"')
+                yield from scanner.relay_until(quote, self._send_escaped)
+                self._send_arguments('"')
+            character = yield from scanner.take(1)
+            if expects_key and character != "}":
+                key = character + (yield from scanner.take_until(":"))
+                self._send_arguments(f"{json.dumps(key, ensure_ascii=False)}: ")
+                expects_key = False
+                continue
+            if character in "{[":
+                brackets.append(character)
+            elif character in "}]":
+                brackets.pop()
+            if not brackets:
+                return
+            expects_key = character in "{," and brackets[-1] == "{"
+            self._send_arguments(", " if character == "," else character)
 
     def _read_parameters(self, parameters: Mapping[str, Parameter]) -> Reading[None]:
         scanner, comma = self._scanner, ""

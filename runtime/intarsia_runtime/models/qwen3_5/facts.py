@@ -85,9 +85,7 @@ class _Decoder(LlamaStyleFamily):
             "delta nets whose keys and values differ in size": net[2] != text["linear_value_head_dim"],
             "value heads that its key heads do not divide": net[1] % net[0],
         }
-        for fault, present in faults.items():
-            if present:
-                raise ConfigError(f"the model in {self.checkpoint.folder} has {fault}: not supported")
+        self._refuse(faults)
         return tuple(Layer(norm, mixers[kind], norm, self._mlp(text, i)) for i, kind in enumerate(kinds))
 
     @staticmethod

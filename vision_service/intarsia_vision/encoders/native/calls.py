@@ -23,6 +23,7 @@ from intarsia_runtime.models.tower_layers import (
     Merger,
     Mlp,
     Norm,
+    NormedBlock,
     Probe,
     Resampler,
     TextSpec,
@@ -43,6 +44,11 @@ _FINISHES: dict[str, Finish] = {
 def require_kernels(spec: TowerSpec | TextSpec) -> None:
     """Raises Unsupported for a tower that the kernels cannot run."""
     for layer in spec.layers:
+        if isinstance(layer, NormedBlock):
+            if (size := layer.block.attention.head_size) not in HEAD_SIZES:
+                raise Unsupported(f"it has no heads of {size} values")
+            if layer.mlp.activation != "gelu_pytorch_tanh":
+                raise Unsupported(f"it has no {layer.mlp.activation} gate in a block with norms on its heads")
         if isinstance(layer, Block | Resampler | Probe) and layer.attention.head_size not in HEAD_SIZES:
             raise Unsupported(f"it has no heads of {layer.attention.head_size} values")
         if isinstance(layer, Merger) and layer.depths:

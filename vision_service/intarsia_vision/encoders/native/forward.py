@@ -20,22 +20,25 @@ from intarsia_runtime.kernels.program import Argument, Team
 from intarsia_runtime.kernels.rows import blend_rows
 from intarsia_runtime.models.tower_layers import (
     Attention,
+    Averager,
     Block,
     ClassRow,
     Linear,
     Merger,
     Mlp,
     Norm,
+    NormedBlock,
     Probe,
     Resampler,
     TowerSpec,
 )
-from intarsia_vision.encoders.native.calls import ROWS_PER_TASK, Calls, Records
+from intarsia_vision.encoders.native.calls import ROWS_PER_TASK, Records
+from intarsia_vision.encoders.native.normed_calls import NormedCalls
 from intarsia_vision.encoders.native.packing import MID_GREY, Part
 from intarsia_vision.encoders.native.pieces import Piece
 
 
-class Forward(Calls):
+class Forward(NormedCalls):
     """For all pieces with the same number of patches and the same windows as `piece`."""
 
     def __init__(
@@ -62,6 +65,10 @@ class Forward(Calls):
                 case Block():
                     self._self_attention(layer.attention, self._normalised(layer.attention_norm, self._x))
                     self._project(layer.mlp, self._normalised(layer.mlp_norm, self._x), Finish.ADD, self._x)
+                case NormedBlock():
+                    self._normed_block(layer)
+                case Averager():
+                    self._emit(0, layer.projection, self._averaged(layer, self._x, spec.patches.cell**2))
                 case Merger():
                     self._emit(layer.slot, layer.projection, self._cells(layer.norm))
                 case Resampler():
@@ -118,6 +125,15 @@ class Forward(Calls):
         queries, keys, values = self._queries_keys_values(part, records)
         self._attend(part, self._windows if part.window else [len(self._x)], queries, keys, values)
         self._multiply(part.out, self._normalised(None, queries), Finish.ADD, self._x)
+
+    def _normed_block(self, part: NormedBlock) -> None:
+        attention, x = part.block.attention, self._x
+        queries, keys, values = self._normed_heads(part, x)
+        self._attend(attention, [len(x)], queries, keys, values)
+        self._add_normed(
+            attention.out, self._clamped(attention.out, None, queries), part.attention_out_norm, x
+        )
+        self._add_normed(part.mlp.down, self._gated(part.mlp, part.block.mlp_norm, x), part.mlp_out_norm, x)
 
     def _attend(
         self,

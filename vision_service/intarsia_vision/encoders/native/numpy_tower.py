@@ -11,6 +11,7 @@ from intarsia_runtime.checkpoints.tower_weights import TowerWeights
 from intarsia_runtime.models.base import TowerFamily
 from intarsia_runtime.models.tower_layers import (
     Attention,
+    Averager,
     Block,
     ClassRow,
     GatedMlp,
@@ -18,6 +19,7 @@ from intarsia_runtime.models.tower_layers import (
     Merger,
     Mlp,
     Norm,
+    NormedBlock,
     Probe,
     Resampler,
     TextSpec,
@@ -57,10 +59,25 @@ class NumpyLayers:
         x = x + self._self_attention(part.attention, norm(part.attention_norm, x), segments, angles)
         return x + self._project(part.mlp, norm(part.mlp_norm, x))
 
+    def _normed_block(self, part: NormedBlock, x: FloatArray, angles: FloatArray | None) -> FloatArray:
+        block, norm = part.block, self._weights.normalised
+        mixed = self._self_attention(
+            block.attention, norm(block.attention_norm, x), (), angles, part.head_norms
+        )
+        x = x + norm(part.attention_out_norm, mixed)
+        return x + norm(part.mlp_out_norm, self._project(part.mlp, norm(block.mlp_norm, x)))
+
     def _self_attention(
-        self, part: Attention, x: FloatArray, segments: Sequence[int], angles: FloatArray | None
+        self,
+        part: Attention,
+        x: FloatArray,
+        segments: Sequence[int],
+        angles: FloatArray | None,
+        head_norms: Sequence[Norm] = (),
     ) -> FloatArray:
         queries, keys, values = (self._project(each, x) for each in (part.query, part.key, part.value))
+        for norm, rows in zip(head_norms, (queries, keys, values), strict=False):
+            rows[:] = self._weights.normalised(norm, rows.reshape(-1, norm.size)).reshape(rows.shape)
         if part.rotary and angles is not None:
             queries, keys = _rotate(queries, angles), _rotate(keys, angles)
         ends = np.cumsum(segments[:-1], dtype=int)
@@ -71,12 +88,15 @@ class NumpyLayers:
         match part:
             case Linear():
                 weights, bias = self._weights.linear(part)
-                return x @ weights.T + bias
+                if not part.limits:
+                    return x @ weights.T + bias
+                least, most, low, high = self._weights.limits(part.limits)
+                return np.asarray(x.clip(least, most) @ weights.T + bias).clip(low, high)
             case Mlp():
                 return self._project(part.down, _activate(part.activation, self._project(part.up, x)))
             case GatedMlp():
-                gate = self._project(part.gate, x)
-                return self._project(part.down, gate * _sigmoid(gate) * self._project(part.up, x))
+                gate = _activate(part.activation, self._project(part.gate, x))
+                return self._project(part.down, gate * self._project(part.up, x))
             case _:
                 assert_never(part)
 
@@ -97,6 +117,12 @@ class NumpyTower(NumpyLayers):
                     x = norm(layer, x)
                 case Block():
                     x = self._block(layer, x, piece.windows if layer.attention.window else (), piece.angles)
+                case NormedBlock():
+                    x = self._normed_block(layer, x, piece.angles)
+                case Averager():
+                    scale, shift = self._weights.standardisation(layer)
+                    means = x.reshape(-1, spec.patches.cell**2, spec.width).mean(1) * scale + shift
+                    slots[0] = self._project(layer.projection, norm(layer.norm, means))
                 case Merger():
                     rows = norm(layer.norm, x.reshape(-1, layer.norm.size)) if layer.norm else x
                     cells = rows.reshape(-1, spec.width * spec.patches.cell**2)
@@ -174,6 +200,8 @@ def _sigmoid(x: FloatArray) -> FloatArray:
 
 def _activate(kind: str, x: FloatArray) -> FloatArray:
     match kind:
+        case "silu":
+            return x * _sigmoid(x)
         case "quick_gelu":
             return x * _sigmoid(1.702 * x)
         case "gelu_pytorch_tanh":

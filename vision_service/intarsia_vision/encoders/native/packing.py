@@ -23,13 +23,16 @@ from intarsia_runtime.kernels.memory import Layout, create_arrays, map_arrays
 from intarsia_runtime.models.base import TowerFamily
 from intarsia_runtime.models.text_tower import TextTower, Tower
 from intarsia_runtime.models.tower_layers import (
+    Averager,
     Block,
     ClassRow,
     GatedMlp,
+    Limits,
     Linear,
     Merger,
     Mlp,
     Norm,
+    NormedBlock,
     Patches,
     Positions,
     Probe,
@@ -48,7 +51,7 @@ _WEIGHTS_FILE = "weights.bin"
 MID_GREY = 127.5  # the caller subtracts this from each byte; the rest of the normalisation is in the weights
 
 # Each has one array. That of a `GatedMlp` alternates blocks of its gate and of `up`.
-Part: TypeAlias = Patches | Tokens | Positions | Probe | Norm | Linear | GatedMlp
+Part: TypeAlias = Patches | Tokens | Positions | Probe | Norm | Linear | GatedMlp | Limits | Averager
 
 
 @dataclass(frozen=True)
@@ -108,6 +111,15 @@ def _layer(layer: TowerLayer, width: int, cell: int) -> Iterator[_Entry]:
             yield from map(_matrix, (attention.query, attention.key, attention.value, attention.out))
             yield _norm(layer.mlp_norm)
             yield from _projection(layer.mlp)
+        case NormedBlock(block=block, mlp=mlp):
+            yield from _layer(block, width, cell)
+            yield from map(_norm, (*layer.head_norms, layer.attention_out_norm, layer.mlp_out_norm))
+            heads = block.attention
+            for part in (heads.query, heads.key, heads.value, heads.out, mlp.gate, mlp.up, mlp.down):
+                yield from [_limits(part.limits)] if part.limits else []
+        case Averager():
+            yield _table(layer, 2, width, lambda source: np.stack(source.weights.standardisation(layer)))
+            yield from (_norm(layer.norm), _matrix(layer.projection))
         case Merger():
             if layer.norm:
                 yield _norm(layer.norm, layer.norm.size // width)
@@ -187,7 +199,11 @@ def _norm(part: Norm, runs: int = 1) -> _Entry:
     return _Entry(part, np.dtype(np.float32), (2, runs * padded(part.size // runs)), fill)
 
 
-def _table(part: Positions | Probe, rows: int, width: int, values: Callable[[_Source], FloatArray]) -> _Entry:
+def _limits(part: Limits) -> _Entry:
+    return _table(part, 1, 4, lambda source: np.array(source.weights.limits(part), np.float32))
+
+
+def _table(part: Part, rows: int, width: int, values: Callable[[_Source], FloatArray]) -> _Entry:
     def fill(array: FloatArray, source: _Source) -> None:
         array[:, :width] = values(source)
 
@@ -230,7 +246,7 @@ def _patches(spec: TowerSpec) -> Iterator[_Entry]:
         return table
 
     if table := part.positions:
-        rows = (table.stretched_to or table.side) ** 2 + bool(part.class_token)
+        rows = table.rows + bool(part.class_token)
         yield _table(table, rows, part.linear.outputs, positions)
     groups = groups_in(part.linear.outputs)
     if spec.gives_vector:
