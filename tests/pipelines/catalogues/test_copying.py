@@ -19,7 +19,7 @@ from intarsia_pipelines.catalogues.copying.document import read_document
 from intarsia_pipelines.catalogues.copying.finder import Finder
 from intarsia_pipelines.catalogues.copying.grid import Grid, Line
 from intarsia_pipelines.catalogues.copying.habits import habits_of
-from intarsia_pipelines.catalogues.copying.interpreter import Glossary, Intent
+from intarsia_pipelines.catalogues.copying.interpreter import Glossary, Intent, intent_of
 from intarsia_pipelines.catalogues.copying.lists import find_list
 from intarsia_pipelines.catalogues.copying.phrases import place_of
 from intarsia_pipelines.catalogues.copying.spans import dates_in, numbers_in
@@ -235,3 +235,12 @@ async def test_a_text_that_runs_on_stays_with_its_item(document_of):
     assert [item.texts for item in Grid(document, [""] * 3, lines).items] == [
         ["AB-77- 941", "Hosting 12 months", "9.00"]
     ]
+
+
+async def test_a_model_that_cannot_tell_a_sum_from_its_part_has_no_say():
+    class Contrary:
+        async def score(self, turns, options):
+            return {option: -9.0 * ((option == "Whole") != ("subtotal" in turns[-1])) for option in options}
+
+    [field] = fields_of({"properties": {"total": NUMBER}})
+    assert (await intent_of(Contrary(), field)).whole == 0.5

@@ -67,6 +67,8 @@ _WHOLE_OR_PART = _Drill(
         "What is the room number?": "Part",
     },
 )
+# A model that gets these the wrong way round is not believed about any field.
+_A_WHOLE_AND_A_PART = ("What is the total amount?", "What is the subtotal?")
 # A page that spells out who is who. The answer that a question gets from it shows whom it is about.
 _SENDER, *_OTHERS = "Orla Works", "Bemo Trade", "Ana Hale", "KX-5512", "12 Mill Lane", "Desk lamp"
 _PLAIN_PAGE = """Orla Works
@@ -93,8 +95,11 @@ async def intent_of(asker: Asker, field: Field) -> Intent:
         return Intent()
     judgement = await _COPIED_OR_NOT.chance(asker, field.question, "Opinion")
     if field.kind == "number":
-        chance = await _WHOLE_OR_PART.chance(asker, field.question, "Whole")
-        return Intent(judgement, whole=stretched(chance, 0.4, 0.75))
+        asked = (
+            _WHOLE_OR_PART.chance(asker, each, "Whole") for each in (field.question, *_A_WHOLE_AND_A_PART)
+        )
+        chance, of_whole, of_part = await asyncio.gather(*asked)
+        return Intent(judgement, whole=stretched(chance, 0.4, 0.75) if of_whole > of_part else 0.5)
     scores = await asker.score([f"{_PLAIN_PAGE}\n\n{field.question}\n{ASK_BRIEFLY}"], [_SENDER, *_OTHERS])
     chance = shares([scores[name] for name in (_SENDER, *_OTHERS)])[0]
     return Intent(judgement, sender=stretched(chance, 0.6, 0.85))
