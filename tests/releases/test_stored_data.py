@@ -175,4 +175,8 @@ def test_an_interrupted_batch_command_resumes_from_its_journal(today, old):
 def test_an_interrupted_conversion_resumes_from_its_journal(today, old):
     resumed = run(*frozen.CONVERT, "--redis-url", today.stack.settings.redis_url, "--out=pages")
     assert re.search(f"Pages: {NUM_ROWS} in all, [1-5] read in this run", resumed.stderr), resumed.stderr
-    assert Path("pages/book.md").exists()
+    assert "Leaf 5" in (kept := Path("pages/book.md").read_text()) and "the answer was cut" in kept
+    anew = run(*frozen.CONVERT, "--redis-url", today.stack.settings.redis_url, "--out=pages", "--overwrite")
+    assert anew.returncode == 0, anew.stderr
+    leaves = (f"<!-- page {number + 1} -->\n\nLeaf {number}\n" for number in range(NUM_ROWS))
+    assert Path("pages/book.md").read_text() == "\n".join(leaves)

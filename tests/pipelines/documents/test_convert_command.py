@@ -396,6 +396,7 @@ def test_a_real_stack_converts_a_page_and_torch_is_never_loaded(tiny_stack, fold
     program = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules))\n"
     program += "import intarsia_cli.__main__"
     flags = ["--out", out, "--redis-url", tiny_stack.settings.redis_url, "--max-tokens=8", "--read=model"]
+    flags += ["--model", tiny_stack.settings.model]
     done = subprocess.run(
         [sys.executable, "-c", program, "convert", folder, *flags], capture_output=True, text=True
     )

@@ -158,7 +158,7 @@ def pieces_of(tokens: Iterable[Token]) -> list[Run]:
     return list(map(Run, groups))
 
 
-def are_level(one: Extent, other: Extent) -> bool:
+def are_level(one: Extent, other: Extent | Box) -> bool:
     shared = min(one.bottom, other.bottom) - max(one.top, other.top)
     return shared > 0.55 * min(one.bottom - one.top, other.bottom - other.top)
 
