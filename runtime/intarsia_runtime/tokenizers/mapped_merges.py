@@ -29,7 +29,9 @@ class MappedMerges:
     def __init__(self, folder: Path) -> None:
         self.unmerged = Tokenizer.from_file(str(folder / "tokenizer.json"))
         # Each pair of ids as one number, in order; and its rank with the id that it becomes.
-        self._pairs, self._results = map(memoryview, np.load(folder / "merges.npy", mmap_mode="r"))
+        pairs, results = np.load(folder / "merges.npy", mmap_mode="r")
+        self._pairs: memoryview = memoryview(pairs)
+        self._results: memoryview = memoryview(results)
 
     def ids(self, encoding: Encoding) -> list[int]:
         """Of a text that `unmerged` has read."""
