@@ -87,11 +87,13 @@ class TableQuestions:
         self._caption_prompt = caption_prompt
         self._conventions = Conventions(options.date_order, options.decimal_mark)
         self._schema = Schema.parse(options.schema) if options.schema else None
+        is_begun_by_0_2 = caption_prompt != DEFAULT_PROMPT  # such a run ends with the prompts that it had
         self._sampling = Sampling(
             max_tokens=options.max_tokens,
             temperature=options.temperature,
             seed=options.seed,
             json_schema=json.dumps(self._schema.asked, ensure_ascii=False) if self._schema else "",
+            shows_schema=bool(self._schema) and not (options.per_field or is_begun_by_0_2),
             repetition_detection=None if self._schema else RepetitionDetection(**LOOP),
         )
         validate_sampling(self._sampling)

@@ -103,3 +103,11 @@ def test_only_the_default_caption_ends_with_its_first_paragraph(tmp_path):
     questions = TableQuestions(source, options_for(table), SETTINGS)
     caption, report = (questions.prepare(row).submissions[0].job.sampling for row in rows)
     assert (caption.stop, caption.include_stop_str_in_output, report.stop) == ([".\n"], True, [])
+
+
+@pytest.mark.parametrize(("begun_with", "is_shown"), [((), True), (("Describe this image.",), False)])
+def test_one_answer_is_shown_its_schema_unless_a_release_began_the_run(tmp_path, begun_with, is_shown):
+    source, [row] = read(draw(tmp_path, "a.png"))
+    options = options_for(tmp_path, schema='{"properties": {"ok": {"type": "boolean"}}}', one_answer=True)
+    [submission] = TableQuestions(source, options, SETTINGS, *begun_with).prepare(row).submissions
+    assert submission.job.sampling.shows_schema == is_shown
