@@ -18,7 +18,8 @@ def test_an_answer_goes_on_after_a_kill_with_the_same_tokens(name):
     question = user(*photos, "Describe the colour of the cat, and then the text on the picture, at length.")
     request = chat(messages=[question], n=2, max_tokens=60, temperature=1, seed=7, logprobs=True)
     request["logit_bias"] = dict.fromkeys(tiny_family(name).stop_token_ids, -100)
-    with Rig(tiny_checkpoint(name), gateways=1) as rig, openai_client(rig.gateways[0]) as client:
+    rig = Rig(tiny_checkpoint(name), gateways=1, encoders=len(photos))
+    with rig, openai_client(rig.gateways[0]) as client:
         (victim,) = rig.workers
         victim.set_fault(action="freeze", tokens=25)
         with ThreadPoolExecutor(1) as thread:
