@@ -30,14 +30,15 @@ several_models = click.option(
     "--model",
     "models",
     multiple=True,
-    help=f"A Hugging Face id or a folder. Repeatable. Default: {Settings.model_fields['model'].default}.",
+    help=f"A Hugging Face id, a folder, a GGUF file or an Ollama name. "
+    f"Repeatable. Default: {Settings.model_fields['model'].default}.",
 )
 
 
 def chosen_models(settings: Settings, given: Sequence[str]) -> list[str]:
     """The values of `several_models`, or else of the variable, which has commas between them."""
     if not given:
-        given = [settings.model] if Path(settings.model).expanduser().is_dir() else settings.model.split(",")
+        given = [settings.model] if Path(settings.model).expanduser().exists() else settings.model.split(",")
     if not all(models := list(dict.fromkeys(given))):
         raise ConfigError("--model (INTARSIA_MODEL): a name is empty")
     for name in _FOR_ONE_MODEL:

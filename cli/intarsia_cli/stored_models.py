@@ -12,6 +12,9 @@ from huggingface_hub.errors import CacheNotFound
 from intarsia.errors import ConfigError
 from intarsia_cli.stored_artifacts import StoredArtifact, stored_artifacts
 from intarsia_runtime.checkpoints.checkpoint import Checkpoint, fingerprinted_folders, is_adapter, read_json
+from intarsia_runtime.checkpoints.gguf import ollama
+from intarsia_runtime.checkpoints.gguf.finding import repository_of
+from intarsia_runtime.checkpoints.gguf.source import all_parts
 from intarsia_runtime.models import FAMILIES
 from intarsia_stack.models_in_use import models_in_use
 
@@ -46,19 +49,28 @@ class Download:
 
 @dataclass
 class StoredModel:
-    name: str  # a Hugging Face id, or a folder's absolute path
+    name: str  # a Hugging Face id, a name in Ollama's store, or an absolute path
     download: Download | None = None
     artifacts: list[StoredArtifact] = field(default_factory=list)
+    files: tuple[Path, ...] = ()  # in Ollama's store
 
     @property
     def path(self) -> Path:
-        return self.download.repo.repo_path if self.download else Path(self.name)
+        return (
+            self.download.repo.repo_path
+            if self.download
+            else self.files[0]
+            if self.files
+            else Path(self.name)
+        )
 
     @property
     def weights_size(self) -> int:
         if self.download:
             return self.download.size
-        return sum(path.stat().st_size for path in self.path.glob("*") if path.is_file())
+        parts = (self.path.parent / part for part in all_parts(self.path.name))
+        files = self.files or (self.path.glob("*") if self.path.is_dir() else parts)
+        return sum(path.stat().st_size for path in files if path.is_file())
 
     @property
     def built_size(self) -> int:
@@ -66,12 +78,15 @@ class StoredModel:
 
 
 def stored_models(cache_dir: Path) -> list[StoredModel]:
-    """Downloads of the supported families and of adapters, and the folders that something was built from."""
+    """Downloads that may be of use, Ollama's models, and the other places that something was built from."""
     digest_dir = cache_dir / "digests"
     models = {each.repo.repo_id: StoredModel(each.repo.repo_id, each) for each in _downloads(digest_dir)}
+    in_ollama = [StoredModel(each.name, files=each.parts + each.projectors) for each in ollama.stored()]
+    models |= {model.name: model for model in in_ollama}
     names: dict[str, set[str]] = defaultdict(set)
     for fingerprint, folder in fingerprinted_folders(digest_dir):
-        names[fingerprint].add(_name_of(folder))
+        tags = {model.name for model in in_ollama if model.path.resolve() == folder}
+        names[fingerprint] |= tags or {_name_of(folder)}
     for artifact in stored_artifacts(cache_dir):
         for name in {name for source in artifact.sources for name in names.get(source, ())}:
             models.setdefault(name, StoredModel(name)).artifacts.append(artifact)
@@ -91,6 +106,7 @@ def needed_by_running_commands(cache_dir: Path, models: list[StoredModel]) -> se
     """Their models' names, and those of their adapters' bases."""
     by_name = {model.name: model for model in models}
     names = {_name_of(Path(name)) for name in models_in_use(cache_dir)}
+    names |= {repository for name in names if (repository := repository_of(name))}
     return names | {base for name in names for base in _bases(by_name.get(name, StoredModel(name)))}
 
 
@@ -116,7 +132,8 @@ def _downloads(digest_dir: Path) -> Iterator[Download]:
         for checkpoint in checkpoints:
             with suppress(ConfigError, OSError):  # its download may be unfinished
                 _ = checkpoint.fingerprint  # notes its folder, which version 0.1 did not
-        if repo.repo_type == "model" and (checkpoints or any(f.name == "adapter_config.json" for f in files)):
+        has_others = any(file.name == "adapter_config.json" or file.suffix == ".gguf" for file in files)
+        if repo.repo_type == "model" and (checkpoints or has_others):
             yield Download(cache, repo)
 
 

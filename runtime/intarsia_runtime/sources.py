@@ -11,7 +11,11 @@ from pathlib import Path
 _IMPORT = re.compile(r"^ *from (intarsia_[\w.]+) import (\([^)]*\)|.*)", re.MULTILINE)
 _PACKAGES = ("intarsia_runtime", "intarsia_vision", "intarsia_worker")
 _TOWERS = "intarsia_runtime.models.tower_layers"
-_CHECKPOINT, _ADAPTERS = "intarsia_runtime.checkpoints.checkpoint", "intarsia_runtime.checkpoints.lora"
+_CHECKPOINT = "intarsia_runtime.checkpoints.checkpoint"
+_OTHER_READERS = [
+    f"intarsia_runtime.checkpoints.{name}"
+    for name in ("lora", "quantised", "gguf.checkpoint", "gguf.description")
+]
 _LOADER = "intarsia_runtime.artifacts"  # it calls builders, and has a version of its own
 
 
@@ -28,8 +32,8 @@ def imported_by(modules: Iterable[str]) -> list[str]:
         if module not in found and module != _LOADER and _source(module):
             found.add(module)
             pending += _imports(_source(module))
-            if module == _CHECKPOINT:  # its subclass merges an adapter into the tensors
-                pending.append(_ADAPTERS)
+            if module == _CHECKPOINT:  # its subclasses make the tensors in other ways
+                pending += _OTHER_READERS
         if _TOWERS in found:  # it imports a family's description by name
             towers = (name.replace(".facts", ".description") for name in found if name.endswith(".facts"))
             pending += [name for name in towers if name not in found and _source(name)]

@@ -55,7 +55,7 @@ def test_models_are_listed_by_name_and_removed_alone(tmp_path, intarsia):
     assert json.loads(intarsia("models", "list", "--json").stdout) == []
     llama, qwen = tiny_checkpoint("llama"), tiny_checkpoint("qwen2")
     (bert := tmp_path / "bert").mkdir()
-    (bert / "config.json").write_text('{"model_type": "bert"}')
+    (bert / "config.json").write_text('{"model_type": "deberta"}')
     sources = {"a/chat": llama, "a/chat-2": qwen, "a/bert": bert}  # all at one commit, as copies are
     repos = {name: download(tmp_path, name, source) for name, source in sources.items()}
     mine = shutil.copytree(qwen, tmp_path / "mine")

@@ -7,18 +7,23 @@ import pytest
 from testbed.tiny_models import tiny_checkpoint
 from tests.gateway.calls import chat, file_of, image_part, openai_client, picture, unfinished_job, user
 from tests.reliability.rig import Rig
-from tests.runtime.models.helpers import tiny_family
+from tests.runtime.models.helpers import open_model
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4_moe"])
 def test_an_answer_goes_on_after_a_kill_with_the_same_tokens(name):
-    photos = [image_part(file_of(picture(3, (320, 256))))] if tiny_family(name).sees_images else []
+    assert_goes_on_after_a_kill(tiny_checkpoint(name))
+
+
+def assert_goes_on_after_a_kill(model):
+    family = open_model(model)
+    photos = [image_part(file_of(picture(3, (320, 256))))] if family.sees_images else []
     question = user(*photos, "Describe the colour of the cat, and then the text on the picture, at length.")
     request = chat(messages=[question], n=2, max_tokens=60, temperature=1, seed=7, logprobs=True)
-    request["logit_bias"] = dict.fromkeys(tiny_family(name).stop_token_ids, -100)
-    rig = Rig(tiny_checkpoint(name), gateways=1, encoders=len(photos))
+    request["logit_bias"] = dict.fromkeys(family.stop_token_ids, -100)
+    rig = Rig(model, gateways=1, encoders=len(photos))
     with rig, openai_client(rig.gateways[0]) as client:
         (victim,) = rig.workers
         victim.set_fault(action="freeze", tokens=25)

@@ -53,20 +53,21 @@ def list_models(settings: Settings, as_json: bool) -> None:
 def pull(settings: Settings, names: tuple[str, ...]) -> None:
     """Download models, or their latest versions. `intarsia prepare` also builds what they need."""
     from intarsia_cli.stored_models import adapters_of, needed_by_running_commands, stored_models
+    from intarsia_runtime.checkpoints.gguf.finding import repository_of
     from intarsia_runtime.models import load_family
 
     # A process that restarted would load the new version, and no longer match the others.
     found = stored_models(settings.cache_dir)
     in_use = needed_by_running_commands(settings.cache_dir, found)
     for model in found:
-        is_named = model.name in names
+        is_named = model.name in (*names, *map(repository_of, names))
         is_pulled = is_named or any(adapter in names for adapter in adapters_of(model, found))
         revision = settings.revision if is_named else None
         if is_pulled and model.name in in_use and model.download and model.download.is_outdated(revision):
             raise ConfigError(f"a running server or command uses the old {model.name}; stop it first")
     for name in names:
         family = load_family(settings.model_copy(update={"model": name}), latest=True)
-        click.echo(f"{name} is in {family.checkpoint.folder}")
+        click.echo(f"{name} is in {family.checkpoint.place}")
 
 
 @models.command(cls=SettingsCommand, shows=["cache_dir"])
@@ -98,7 +99,8 @@ def remove(settings: Settings, names: tuple[str, ...], yes: bool, dry_run: bool)
         click.echo(f"Kept: {path}, which {', '.join(others[path])} also uses")
     for model in chosen.values():
         if not model.download and model.path.is_absolute() and model.path.exists():
-            click.echo(f"Kept: {model.path}, which is your own folder")
+            whose = "Ollama's" if model.files else f"your own {'folder' if model.path.is_dir() else 'file'}"
+            click.echo(f"Kept: {model.path}, which is {whose}")
         if model.download and (adapters := sorted(set(adapters_of(model, found)) - chosen.keys())):
             click.echo(
                 f"Note: {model.name} is the base of {', '.join(adapters)}, which cannot run without it"

@@ -8,10 +8,10 @@ import os
 import pickle
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -31,12 +31,27 @@ IR_PATTERNS = ("openvino_*_model.xml", "openvino_*_model.bin")
 _LAYER = re.compile(r".*?\.\d+\.")
 _CONFIG_FILES = ("config.json", "preprocessor_config.json", "processor_config.json")
 _DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "I64": np.int64}
+_LEVELS = {
+    "I8": np.int8,
+    "I32": np.int32,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+}
 _REMAP_BYTES = 64 << 20
 _MOST_READ_VALUES = 2**30  # a larger tensor is mapped, so that the system can take its memory back
 
 
+class Rounding(NamedTuple):
+    """How a quantised checkpoint stores a matrix."""
+
+    bits: int
+    is_even: bool = False  # each 32 inputs of an output lie on levels that are evenly spaced
+
+
 class Checkpoint:
     """`digest_dir` remembers the hashes of weight files, so that each is read for that only once."""
+
+    reads_levels = False  # if not, a tensor in a type that only quantised checkpoints have is an error
 
     def __init__(self, folder: Path, digest_dir: Path | None = None) -> None:
         self.folder = folder.absolute()
@@ -45,7 +60,19 @@ class Checkpoint:
         self._digest_dir = digest_dir
         self.config = self.read_json("config.json")
         if not self.config:
-            raise ConfigError(f"{folder} is not a model: it has no config.json")
+            raise ConfigError(
+                f"{folder} is not a model: it has no config.json. For GGUF, name the file or OWNER/REPO:QUANT"
+            )
+
+    @property
+    def place(self) -> Path:
+        """Where its user has it."""
+        return self.folder
+
+    @cached_property
+    def roundings(self) -> dict[str, Rounding]:
+        """Of the tensors that are stored quantised, by name."""
+        return {}
 
     def read_json(self, name: str) -> dict[str, Any]:
         return read_json(self.folder / name)
@@ -78,21 +105,22 @@ class Checkpoint:
         files = {self.folder / shard for shard in self.weight_map.values()}
         return sorted(files or {path for pattern in IR_PATTERNS for path in self.folder.glob(pattern)})
 
+    def tensor_sizes(self) -> dict[str, int]:
+        """Of those in safetensors files."""
+        headers = (_read_header(path) for path in self.weight_files if path.suffix == ".safetensors")
+        return {name: math.prod(shape) for header in headers for name, (_, shape, _) in header.items()}
+
     def count_parameters(self) -> int:
         """Exact for safetensors. Other files are taken to hold 16-bit numbers."""
-        return sum(
-            sum(math.prod(shape) for _, shape, _ in _read_header(path).values())
-            if path.suffix == ".safetensors"
-            else path.stat().st_size // 2
-            for path in self.weight_files
-        )
+        others = (path.stat().st_size // 2 for path in self.weight_files if path.suffix != ".safetensors")
+        return sum(self.tensor_sizes().values()) + sum(others)
 
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the weights and configuration, whichever machine or folder holds them."""
         weights = [self._digest(path) for path in self.weight_files]
         configs = [self.read_json(name) for name in _CONFIG_FILES]
-        return self._fingerprint_of([weights, configs], self.folder)
+        return self._fingerprint_of([weights, configs], self.place)
 
     @property
     def tower_fingerprint(self) -> str:
@@ -136,7 +164,7 @@ class Checkpoint:
                 runs.setdefault((layer[0] if layer else "", shard), []).append(name)
         for (_, shard), names in sorted(runs.items()):
             try:
-                yield from read_tensors(self.folder / shard, names)
+                yield from read_tensors(self.folder / shard, names, self.reads_levels)
             except KeyError as error:
                 raise ConfigError(f"{self.folder / shard} lacks {error}, which its index lists") from None
 
@@ -160,8 +188,8 @@ class Checkpoint:
 
     def _digest(self, path: Path) -> str:
         path = path.resolve()
-        if path.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", path.name):
-            return path.name  # the hub's cache names a large file by its SHA-256
+        if path.parent.name == "blobs" and re.fullmatch("(sha256-)?[0-9a-f]{64}", path.name):
+            return path.name[-64:]  # the hub's cache and Ollama's store name a large file by its SHA-256
         status = path.stat()
         version = repr((str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
         memo = self._digest_dir and self._digest_dir / hashlib.sha256(version.encode()).hexdigest()
@@ -216,8 +244,12 @@ def fingerprinted_folders(digest_dir: Path) -> Iterator[tuple[str, Path]]:
             yield note.name.partition(".")[0], Path(os.fsdecode(place))
 
 
-def read_tensors(path: Path, names: list[str]) -> Iterator[tuple[str, NDArray[Any]]]:
-    return (_read_safetensors if path.suffix == ".safetensors" else _read_pickle)(path, names)
+def read_tensors(
+    path: Path, names: list[str], reads_levels: bool = False
+) -> Iterator[tuple[str, NDArray[Any]]]:
+    if path.suffix != ".safetensors":
+        return _read_pickle(path, names)
+    return _read_safetensors(path, names, _DTYPES | _LEVELS if reads_levels else _DTYPES)
 
 
 def tensor_names(path: Path) -> list[str]:
@@ -251,17 +283,19 @@ def _read_header(path: Path) -> dict[str, tuple[str, list[int], int]]:
     return {name: (e["dtype"], e["shape"], start + e["data_offsets"][0]) for name, e in header.items()}
 
 
-def _read_safetensors(path: Path, names: list[str]) -> Iterator[tuple[str, NDArray[Any]]]:
+def _read_safetensors(
+    path: Path, names: list[str], dtypes: Mapping[str, Any]
+) -> Iterator[tuple[str, NDArray[Any]]]:
     # Read, not mapped: pages of a mapping stay resident beside whatever the caller converts them to.
     header = _read_header(path)
     for name in sorted(names, key=lambda name: header[name][2]):
         dtype, shape, offset = header[name]
-        if dtype not in _DTYPES:
-            raise ConfigError(f"{name} in {path} is {dtype}: quantised checkpoints are not supported")
+        if dtype not in dtypes:
+            raise ConfigError(f"{name} in {path} is {dtype}, which config.json does not provide for")
         if math.prod(shape) > _MOST_READ_VALUES:
-            yield name, np.memmap(path, _DTYPES[dtype], "r", offset, tuple(shape))
+            yield name, np.memmap(path, dtypes[dtype], "r", offset, tuple(shape))
         else:
-            yield name, np.fromfile(path, _DTYPES[dtype], math.prod(shape), offset=offset).reshape(shape)
+            yield name, np.fromfile(path, dtypes[dtype], math.prod(shape), offset=offset).reshape(shape)
 
 
 def _map_pickle(path: Path) -> dict[str, Any]:

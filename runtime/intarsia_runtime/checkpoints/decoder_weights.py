@@ -72,7 +72,7 @@ def weight_parts(family: DecoderFamily) -> Iterator[tuple[str, slice, NDArray[An
             first += shape[0]
     for part, array in family.decoder_weights():
         if part not in expected:
-            continue
+            raise ConfigError(f"the model has the tensor {part}, for which its config leaves no place")
         name, rows, shape = expected.pop(part)
         if array.shape != shape:
             raise ConfigError(f"the model's {part} has shape {array.shape}, but its config implies {shape}")

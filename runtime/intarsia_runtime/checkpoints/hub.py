@@ -4,7 +4,8 @@ import io
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -57,11 +58,9 @@ def find_model(settings: ModelSettings, vet: Callable[[Path], None], latest: boo
     if folder.exists() or not _HUB_ID.fullmatch(settings.model):
         raise ConfigError(f"the model {settings.model} is neither a folder nor a Hugging Face id")
 
-    # The hub's client reads these once, on import.
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    from huggingface_hub import constants, try_to_load_from_cache
-
     def cached() -> Path | None:
+        from huggingface_hub import try_to_load_from_cache
+
         for name in () if latest else ("config.json", "adapter_config.json"):
             config = try_to_load_from_cache(
                 settings.model, str(Path(subfolder, name)), revision=settings.revision
@@ -71,18 +70,42 @@ def find_model(settings: ModelSettings, vet: Callable[[Path], None], latest: boo
                 return Path(config).parent
         return None
 
-    try:
+    with hub_errors(settings.model):
         if found := cached():
             return found
-        # Or the worker and the encoder would each show the same download.
-        locks = Path(constants.HF_HUB_CACHE, ".locks", f"models--{settings.model.replace('/', '--')}")
-        locks.mkdir(parents=True, exist_ok=True)
-        with taking_turns(locks / "intarsia.lock", f"Waiting for another download of {settings.model}"):
+        with _one_download(settings.model):
             return cached() or _download(settings, vet)
+
+
+@contextmanager
+def hub_errors(model: str) -> Iterator[None]:
+    """Around each use of the hub's client, whose errors become a ConfigError."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # it reads this once, on import
+    try:
+        yield
     except ConfigError:
         raise
     except Exception as error:  # the client raises its own errors, its HTTP library's, and OSError
-        raise ConfigError(f"cannot download the model {settings.model}: {_cause(error)}") from None
+        raise ConfigError(f"cannot download the model {model}: {_cause(error)}") from None
+
+
+@contextmanager
+def downloading(settings: ModelSettings) -> Iterator[Callable[..., Path]]:
+    """Gives a function that fetches files by name and returns their folder. Progress is shown."""
+    fetch, progress = _fetcher(settings)
+    with _one_download(settings.model), step(f"Downloading {settings.model}", progress):
+        yield fetch
+
+
+@contextmanager
+def _one_download(model: str) -> Iterator[None]:
+    """Or the worker and the encoder would each show the same download."""
+    from huggingface_hub import constants
+
+    locks = Path(constants.HF_HUB_CACHE, ".locks", f"models--{model.replace('/', '--')}")
+    locks.mkdir(parents=True, exist_ok=True)
+    with taking_turns(locks / "intarsia.lock", f"Waiting for another download of {model}"):
+        yield
 
 
 def unfetched_from(path: Path) -> str | None:
@@ -100,7 +123,7 @@ def unfetched_from(path: Path) -> str | None:
     return model if any(file.path == place[4] for file in files) else None
 
 
-def _download(settings: ModelSettings, vet: Callable[[Path], None]) -> Path:
+def _fetcher(settings: ModelSettings) -> tuple[Callable[..., Path], Callable[[], str]]:
     from huggingface_hub import snapshot_download
     from tqdm import tqdm
 
@@ -130,6 +153,11 @@ def _download(settings: ModelSettings, vet: Callable[[Path], None]) -> Path:
             counters.clear()
         return Path(str(snapshot), subfolder)
 
+    return fetch, progress
+
+
+def _download(settings: ModelSettings, vet: Callable[[Path], None]) -> Path:
+    fetch, progress = _fetcher(settings)
     with step(f"Waiting for the hub to describe {settings.model}", after=QUIET_SECONDS):
         folder = fetch(*_SMALL_FILES)
     vet(folder)

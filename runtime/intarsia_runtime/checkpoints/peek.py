@@ -3,6 +3,7 @@
 import json
 import os
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from intarsia.errors import ConfigError
@@ -10,6 +11,7 @@ from intarsia.settings.model import ModelSettings
 
 # By `model_type`. These have no decoder.
 _WITH_TEXT_TOWER = ("siglip", "clip", "bert", "roberta", "xlm-roberta")
+_GGUF = "intarsia_runtime.checkpoints.gguf.finding"  # it builds on this module, and few starts need it
 
 
 def sees_images(config: dict[str, Any]) -> bool:
@@ -50,6 +52,12 @@ def base_of(adapter_config: dict[str, Any], adapter_folder: Path, settings: Mode
     return settings.model_copy(update=base)
 
 
+def names_gguf(model: str) -> bool:
+    """Whether it is a file, or has the colon of `OWNER/REPO:QUANT` and of Ollama's `NAME:TAG`."""
+    path = Path(model).expanduser()
+    return not path.is_dir() and (path.is_file() or path.suffix.lower() == ".gguf" or ":" in model)
+
+
 def is_text_only(settings: ModelSettings) -> bool:
     return (config := _config_of(settings)) is not None and not has_tower(config)
 
@@ -61,6 +69,8 @@ def lacks_decoder(settings: ModelSettings) -> bool:
 def _config_of(settings: ModelSettings) -> dict[str, Any] | None:
     """None if the model cannot be read, since the services then say why."""
     try:
+        if names_gguf(settings.model):
+            return dict(resolve_name(f"{_GGUF}:early_config")(settings))
         path = _find_config(settings)
         if path.name == "adapter_config.json":
             path = _find_config(base_of(json.loads(path.read_bytes()), path.parent, settings))
@@ -71,14 +81,16 @@ def _config_of(settings: ModelSettings) -> dict[str, Any] | None:
 
 def is_on_disk(settings: ModelSettings) -> bool:
     """Whether the model is a folder, or its download has at least begun."""
-    return Path(settings.model).expanduser().is_dir() or _cached_snapshot(settings).is_dir()
+    if names_gguf(settings.model):
+        return bool(resolve_name(f"{_GGUF}:is_stored")(settings))
+    return Path(settings.model).expanduser().is_dir() or cached_snapshot(settings).is_dir()
 
 
 def _find_config(settings: ModelSettings) -> Path:
     names = [Path(settings.subfolder or "", f"{kind}config.json").as_posix() for kind in ("", "adapter_")]
     if not (folder := Path(settings.model).expanduser()).is_dir():
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-        folder = _cached_snapshot(settings)
+        folder = cached_snapshot(settings)
         if not any((folder / name).exists() for name in names):
             from huggingface_hub import snapshot_download
             from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -90,7 +102,7 @@ def _find_config(settings: ModelSettings) -> Path:
     return folder / names[0] if (folder / names[0]).exists() else folder / names[1]
 
 
-def _cached_snapshot(settings: ModelSettings) -> Path:
+def cached_snapshot(settings: ModelSettings) -> Path:
     """By the cache's documented layout, since importing the hub's own look-up would delay every encoder."""
     from huggingface_hub.constants import HF_HUB_CACHE
 

@@ -16,6 +16,7 @@ from intarsia_runtime.kernels.experts import (
     sort_picks,
 )
 from intarsia_runtime.kernels.float_products import add_float_products
+from intarsia_runtime.kernels.kept_formats import keep_levels, make_plain
 from intarsia_runtime.kernels.language import F32, I32, Code, Float, Pointer, Words
 from intarsia_runtime.kernels.library import OBJECT_FILE, Kernel, parameters
 from intarsia_runtime.kernels.narrow_formats import round_weights
@@ -27,7 +28,7 @@ from intarsia_runtime.kernels.normed_rows import (
     gate_layer_input,
     normalise_heads,
 )
-from intarsia_runtime.kernels.products import PRODUCTS, multiply_short
+from intarsia_runtime.kernels.products import KEPT_PRODUCTS, PRODUCTS, multiply_short, multiply_widest
 from intarsia_runtime.kernels.rows import (
     add_rows,
     blend_rows,
@@ -72,6 +73,7 @@ KERNELS: tuple[Kernel, ...] = (
     sum_table_rows,
 )
 _SHORT_KERNELS = (multiply_short, layer_norm_short)
+_FOR_QUANTISED: tuple[Kernel, ...] = (*KEPT_PRODUCTS.values(), multiply_widest, keep_levels, make_plain)
 
 
 def build(folder: Path, target: Target) -> None:
@@ -79,15 +81,22 @@ def build(folder: Path, target: Target) -> None:
     (folder / OBJECT_FILE).write_bytes(machine.emit_object(module))
 
 
-def optimised_module(target: Target) -> tuple[Any, Any]:
+def build_for_quantised(folder: Path, target: Target) -> None:
+    module, machine = optimised_module(target, for_quantised=True)
+    (folder / OBJECT_FILE).write_bytes(machine.emit_object(module))
+
+
+def optimised_module(target: Target, for_quantised: bool = False) -> tuple[Any, Any]:
     """The kernels as an LLVM module, and the machine that turns it into code."""
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     source = ir.Module()
     source.triple = "-".join([target.machine, *binding.get_process_triple().split("-")[1:]])
-    for kernel in KERNELS + _SHORT_KERNELS * target.has_short_products:
+    usual = KERNELS + _SHORT_KERNELS * target.has_short_products
+    for kernel in _FOR_QUANTISED if for_quantised else usual:
         _emit_kernel(source, target, kernel)
-    emit_scheduler(source, target)
+    if not for_quantised:
+        emit_scheduler(source, target)
 
     features = ",".join(f"+{feature}" for feature in target.features)
     machine = binding.Target.from_triple(source.triple).create_target_machine(

@@ -24,7 +24,7 @@ def parameters(kernel: Kernel) -> dict[str, type]:
 
 
 class Library:
-    def __init__(self, object_file: Path) -> None:
+    def __init__(self, object_file: Path, *more: Path) -> None:
         self.name = object_file.parent.name  # changes with the source and the target
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
@@ -32,7 +32,8 @@ class Library:
         # llvmlite's memory manager keeps code and constants together, within reach of short addresses.
         # It aborts on an object that names outside symbols, so the kernels name none.
         self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine, use_lmm=True)
-        self._engine.add_object_file(str(object_file))
+        for path in (object_file, *more):
+            self._engine.add_object_file(str(path))
         self._engine.finalize_object()
 
     def address(self, name: str) -> int:
@@ -42,14 +43,22 @@ class Library:
 
 
 @cache
-def load_library(cache_dir: Path, target: Target) -> Library:
+def load_library(cache_dir: Path, target: Target, for_quantised: bool = False) -> Library:
+    """The kernels that only quantised checkpoints need are built apart, so that other models start sooner."""
     depends_on = {
         "target": target,
         "system": binding.get_process_triple(),
         "llvmlite": llvmlite.__version__,
     }
     builder = "intarsia_runtime.kernels.compiler:build"
-    _, library = load_artifact(
+    folder, library = load_artifact(
         lambda folder: Library(folder / OBJECT_FILE), cache_dir, "cpu-kernels", depends_on, builder, target
     )
-    return library
+    if not for_quantised:
+        return library
+
+    def load_both(own: Path) -> Library:
+        return Library(folder / OBJECT_FILE, own / OBJECT_FILE)
+
+    depends_on["for"], builder = "quantised checkpoints", f"{builder}_for_quantised"
+    return load_artifact(load_both, cache_dir, "cpu-kernels", depends_on, builder, target)[1]

@@ -1,4 +1,4 @@
-"""Weights of 4, 5 or 6 bits: their layout, the kernel that rounds them, and reading rows back.
+"""Weights of 4 to 7 bits: their layout, the kernel that rounds them, and reading rows back.
 
 They are mixed and cut into blocks like the int8 weights of `formats`. A weight is
 `(level - 2**(bits - 1)) * step * scale`. Each output has a float scale, and an int8 step for each group.
@@ -31,6 +31,7 @@ from intarsia_runtime.kernels.language import (
 from intarsia_runtime.kernels.vectors import GROUP_VECTORS, largest, mix, nearest, rounded, zeros
 
 NARROW_BITS = (4, 5, 6)
+WIDEST_BITS = 7  # only for quantised checkpoints
 RUN_QUADS = 8
 RUN = 4 * RUN_QUADS
 
@@ -110,9 +111,9 @@ def round_weights(
             for at in GROUP_VECTORS:
                 levels[at] = nearest(_nearest_level(values.vector(at) / (step * scale), centre) + centre, 1.0)
             words = (packed + GROUP).cast(Ints) + output % GROUP // LANES * (GROUP // RUN * LANES) * bits
-            for known in NARROW_BITS:
+            for known in (*NARROW_BITS, WIDEST_BITS):
                 with code.when(bits.equals(known)):
-                    _store_levels(levels.cast(Ints), words + output % LANES, known)
+                    store_levels(levels.cast(Ints), words + output % LANES, known)
 
 
 def _nearest_level(value: Value, centre: Value) -> Value:
@@ -141,7 +142,7 @@ def _best_step(values: Floats, scale: Value, centre: Value) -> Value:
     return largest((merits >= largest(merits)).choose(steps, 1.0)) * sign
 
 
-def _store_levels(quads: Ints, words: Ints, bits: int) -> None:
+def store_levels(quads: Ints, words: Ints, bits: int) -> None:
     for run in range(GROUP // RUN):
         run_quads = [quads[run * RUN_QUADS + quad].to(I32) for quad in range(RUN_QUADS)]
         for index, word in enumerate(_pack_run(run_quads, bits)):

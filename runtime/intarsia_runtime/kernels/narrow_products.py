@@ -1,4 +1,4 @@
-"""The product of int8 activations and one block of 4-, 5- or 6-bit weights (see `narrow_formats`).
+"""The product of int8 activations and one block of 4- to 7-bit weights (see `narrow_formats`).
 
 A few rows unpack the weights in registers. More rows share one unpacked copy of each group. Both ways
 give a group the same integer sum, so a row's result does not depend on how many others there are.
@@ -11,11 +11,11 @@ from intarsia_runtime.kernels.language import F32, I8, LANES, Bytes, Code, Float
 from intarsia_runtime.kernels.narrow_formats import RUN, group_bytes, unpack_quad
 from intarsia_runtime.kernels.vectors import GROUP_VECTORS, NarrowDot, broadcast_quad
 
-_FEW_ROWS = 2
+FEW_ROWS = 2
 _PAGE_BYTES = 4096
 _LINE_BYTES = 64
 _PREFETCHES = 4
-_PREFETCH_BYTES = _PREFETCHES * _LINE_BYTES
+PREFETCH_BYTES = _PREFETCHES * _LINE_BYTES
 
 # Given a range of a group's inputs: for each quad in it, its first input and a vector for each 16 outputs.
 Quads = Callable[[int, int], Iterator[tuple[Value | int, Sequence[Value]]]]
@@ -24,11 +24,11 @@ Quads = Callable[[int, int], Iterator[tuple[Value | int, Sequence[Value]]]]
 def add_narrow_products(
     code: Code, inputs: Bytes, rows: Value, count: Value, groups: Value, block: Bytes, sums: Floats, bits: int
 ) -> None:
-    for height in code.specialise(count, _FEW_ROWS):
+    for height in code.specialise(count, FEW_ROWS):
         for group in code.range(0, groups):
             records = inputs + group * rows * RECORD_BYTES
             _multiply_packed(records, height, block + group * group_bytes(bits), sums, bits)
-    with code.when(count > _FEW_ROWS):
+    with code.when(count > FEW_ROWS):
         for group in code.range(0, groups):
             records = inputs + group * rows * RECORD_BYTES
             _multiply_unpacked(records, count, block + group * group_bytes(bits), sums, bits)
@@ -37,12 +37,12 @@ def add_narrow_products(
 def _multiply_packed(records: Bytes, height: int, group: Bytes, sums: Floats, bits: int) -> None:
     share = group_bytes(bits) * LANES // GROUP
     for column in group.code.range(0, GROUP, LANES):
-        for at in range(0, share, _PREFETCH_BYTES):
-            _prefetch(group + column // LANES * share + at)
+        for at in range(0, share, PREFETCH_BYTES):
+            prefetch_ahead(group + column // LANES * share + at)
 
         def quads(start: int, stop: int, column: Value = column) -> Iterator[tuple[int, list[Value]]]:
             for depth in range(start, stop, 4):
-                yield depth, [_levels(group, column, depth, bits)]
+                yield depth, [unpack_levels(group + GROUP, column, depth, bits)]
 
         steps = [group.vector(column).to(F32)]
         _multiply_tile(records, height, quads, steps, sums + column, bits)
@@ -54,13 +54,13 @@ def _multiply_unpacked(records: Bytes, count: Value, group: Bytes, sums: Floats,
     levels, steps = code.stack(Bytes, GROUP * GROUP), code.stack(Floats, GROUP)
     unpack_group(group, levels, steps, bits)
     # Every turn of the tiles' loops prefetches an equal share, so that reading overlaps the arithmetic.
-    turn_inputs = 4 * _PREFETCHES // len(columns)
+    turn_inputs = min(4 * _PREFETCHES // len(columns), GROUP >> bits - 4)
     turns = (count + height - 1) // height * (GROUP // columns.stop * GROUP // turn_inputs)
     stride, read = (turns + group_bytes(bits) - 1) // turns, Variable(code.value(0))
 
     def quads(start: int, stop: int) -> Iterator[tuple[Value, list[Value]]]:
         for turn in code.range(start, stop, turn_inputs):
-            _prefetch(group + read.value)
+            prefetch_ahead(group + read.value)
             read.value += stride
             for depth in (turn + at for at in range(0, turn_inputs, 4)):
                 yield depth, [levels.vector(depth * GROUP + (left + at) * 4, 4 * LANES) for at in columns]
@@ -84,11 +84,11 @@ def unpack_group(group: Bytes, levels: Bytes, steps: Floats, bits: int) -> None:
         steps[at] = group.vector(at)
     for column in group.code.range(0, GROUP, LANES):
         for depth in range(0, GROUP, 4):
-            levels[column * 4 + depth * GROUP] = _levels(group, column, depth, bits)
+            levels[column * 4 + depth * GROUP] = unpack_levels(group + GROUP, column, depth, bits)
 
 
-def _levels(group: Bytes, column: Value, depth: int, bits: int) -> Value:
-    run = (group + GROUP).cast(Ints) + (column * (GROUP // RUN) + depth // RUN * LANES) * bits
+def unpack_levels(levels: Bytes, column: Value, depth: int, bits: int) -> Value:
+    run = levels.cast(Ints) + (column * (GROUP // RUN) + depth // RUN * LANES) * bits
     return unpack_quad(lambda index: run.vector(index * LANES), depth % RUN // 4, bits).bits_as(I8, 4 * LANES)
 
 
@@ -112,7 +112,7 @@ def _multiply_tile(
             place[0] = (dot.result().to(F32) * step).math("fma", scale, place.vector())
 
 
-def _prefetch(read: Bytes) -> None:
+def prefetch_ahead(read: Bytes) -> None:
     """Ask for four lines that lie ahead of `read`: two pages on, or else one in each of four pages."""
     if read.code.target.reads_in_order:
         ahead, gap = read + 2 * _PAGE_BYTES, _LINE_BYTES

@@ -4,10 +4,12 @@ from collections.abc import Callable
 from enum import IntEnum
 from functools import partial
 
-from intarsia_runtime.kernels.formats import BLOCK_TRAILER_BYTES, GROUP, RECORD_BYTES
+from intarsia_runtime.kernels.formats import BLOCK_TRAILER_BYTES, GROUP, RECORD_BYTES, Matrix
+from intarsia_runtime.kernels.kept_formats import KEPT_BITS, is_kept, kept_group_bytes, scale_bytes
+from intarsia_runtime.kernels.kept_products import add_kept_products
 from intarsia_runtime.kernels.language import F32, LANES, Bytes, Code, Floats, Int, Ints, Value, Variable
 from intarsia_runtime.kernels.library import Kernel
-from intarsia_runtime.kernels.narrow_formats import NARROW_BITS, group_bytes
+from intarsia_runtime.kernels.narrow_formats import NARROW_BITS, WIDEST_BITS, group_bytes, groups_and_bits
 from intarsia_runtime.kernels.narrow_products import add_narrow_products
 from intarsia_runtime.kernels.short_products import add_short_products
 from intarsia_runtime.kernels.tall_products import add_tall_products, has_tall_products, tall_rows
@@ -44,9 +46,10 @@ class Finish(IntEnum):
 GATED = (Finish.SWIGLU, Finish.GEGLU)
 
 
-def _product(bits: int, is_short: bool = False) -> Kernel:
+def _product(bits: int, is_short: bool = False, kept: bool = False) -> Kernel:
     add_products = _add_products if bits == 8 else partial(add_narrow_products, bits=bits)
     add_products = add_short_products if is_short else add_products
+    add_products = partial(add_kept_products, bits=bits) if kept else add_products
 
     def multiply(
         code: Code,
@@ -68,9 +71,11 @@ def _product(bits: int, is_short: bool = False) -> Kernel:
         sums = code.stack(Floats, 2 * TASK_ROWS * GROUP)
         blocks = (finish.equals(Finish.SWIGLU) | finish.equals(Finish.GEGLU)).choose(2, 1)
         block_bytes = groups * (_GROUP_BYTES if bits == 8 else group_bytes(bits)) + BLOCK_TRAILER_BYTES
+        if kept:
+            block_bytes = scale_bytes(groups) + groups * kept_group_bytes(bits) + BLOCK_TRAILER_BYTES
         records = inputs + first * RECORD_BYTES
         floats = out + out.is_given().choose(first * out_width + part * GROUP, 0)
-        may_be_tall = has_tall_products(code.target)
+        may_be_tall = has_tall_products(code.target) and not kept
         tall = tall_rows(count) if may_be_tall else code.value(0)
         with code.when(tall.equals(0) & out.is_given()):
             prefetch_column(floats, count, out_width)
@@ -102,7 +107,7 @@ def _product(bits: int, is_short: bool = False) -> Kernel:
         with code.when(finish > Finish.ADD):
             _write_records(sums, count, out_records + (part * rows + first) * RECORD_BYTES, is_short)
 
-    multiply.__name__ = "multiply_short" if is_short else f"multiply_{bits}"
+    multiply.__name__ = "multiply_short" if is_short else f"multiply_{'kept_' * kept}{bits}"
     return multiply
 
 
@@ -205,3 +210,10 @@ def _multiply_tile(
 
 PRODUCTS = {bits: _product(bits) for bits in (*NARROW_BITS, 8)}  # by the bits of a weight
 multiply_short = _product(8, is_short=True)
+KEPT_PRODUCTS = {bits: _product(bits, kept=True) for bits in KEPT_BITS}
+multiply_widest = _product(WIDEST_BITS)
+
+
+def product_for(matrix: Matrix) -> Kernel:
+    _, bits = groups_and_bits(matrix)
+    return KEPT_PRODUCTS[bits] if is_kept(matrix) else PRODUCTS.get(bits, multiply_widest)

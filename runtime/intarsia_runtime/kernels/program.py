@@ -16,7 +16,7 @@ from intarsia_runtime.kernels.language import Bytes, Float, Floats, Int, Ints
 from intarsia_runtime.kernels.library import Kernel, Library, parameters
 from intarsia_runtime.kernels.memory import allocate
 from intarsia_runtime.kernels.narrow_formats import groups_and_bits
-from intarsia_runtime.kernels.products import GATED, PRODUCTS, TASK_ROWS, Finish, multiply_short
+from intarsia_runtime.kernels.products import GATED, TASK_ROWS, Finish, multiply_short, product_for
 
 # A string names a value that is given with each run. Arrays are C-contiguous and passed by address.
 Argument = int | float | str | NDArray[Any] | None
@@ -110,7 +110,7 @@ class Program:
 def _product(matrix: Matrix, finish: Finish, out: Argument) -> tuple[Kernel, int, dict[str, Argument]]:
     """The kernel, its parts, and the arguments that do not describe the inputs."""
     parts = len(matrix) // 2 if finish in GATED else len(matrix)
-    groups, bits = groups_and_bits(matrix)
+    groups, _ = groups_and_bits(matrix)
     arguments: dict[str, Argument] = {
         "groups": groups,
         "matrix": matrix.view(np.int8),
@@ -119,7 +119,7 @@ def _product(matrix: Matrix, finish: Finish, out: Argument) -> tuple[Kernel, int
         "out_width": parts * GROUP,
         "out_records": None if finish <= Finish.ADD else out,
     }
-    return PRODUCTS[bits], parts, arguments
+    return product_for(matrix), parts, arguments
 
 
 def _check_call(

@@ -9,7 +9,8 @@ from intarsia.settings.model import ModelSettings
 from intarsia_runtime.checkpoints.checkpoint import ADAPTER_FILES, Checkpoint, is_adapter
 from intarsia_runtime.checkpoints.hub import find_model
 from intarsia_runtime.checkpoints.lora import AdaptedCheckpoint, read_adapter_config
-from intarsia_runtime.checkpoints.peek import base_of, listed_modules
+from intarsia_runtime.checkpoints.peek import base_of, listed_modules, names_gguf
+from intarsia_runtime.checkpoints.quantised import QuantisedCheckpoint, scheme_of
 from intarsia_runtime.models.base import DecoderFamily, Family, TowerFamily
 from intarsia_runtime.models.embedders import TextTowerFamily
 
@@ -79,6 +80,12 @@ def model_fingerprint(family: Family) -> str:
 
 
 def _open_checkpoint(settings: ModelSettings, latest: bool, may_be_adapter: bool = True) -> Checkpoint:
+    if names_gguf(settings.model):
+        from intarsia_runtime.checkpoints.gguf.checkpoint import GgufCheckpoint
+        from intarsia_runtime.checkpoints.gguf.finding import find_gguf
+
+        return GgufCheckpoint(find_gguf(settings, latest), settings.cache_dir)
+
     def vet(folder: Path) -> None:
         if may_be_adapter and is_adapter(folder):
             read_adapter_config(folder)
@@ -94,7 +101,9 @@ def _open_checkpoint(settings: ModelSettings, latest: bool, may_be_adapter: bool
                 f"{settings.model} holds both whole weights and an adapter; move the adapter's files to a "
                 "folder of their own, and name that one unless the weights already include the adapter"
             )
-        return Checkpoint(folder, digest_dir)
+        checkpoint = Checkpoint(folder, digest_dir)
+        scheme = scheme_of(checkpoint.config, settings.model)
+        return QuantisedCheckpoint(folder, digest_dir, scheme) if scheme else checkpoint
     base_settings = base_of(read_adapter_config(folder), folder, settings)
     try:
         base = _open_checkpoint(base_settings, latest, may_be_adapter=False)
@@ -121,13 +130,7 @@ def _family_class(model: str, checkpoint: Checkpoint) -> type[Family]:
             f"{model} is in the layout of LLaVA's own code, which leaves the vision tower out; "
             "use a conversion for Transformers, such as llava-hf/llava-1.5-7b-hf"
         )
-    for section in (config, config.get("text_config") or {}):
-        if quantization := section.get("quantization_config") or section.get("quantization"):
-            method = str(quantization.get("quant_method", "an unnamed method")).upper()
-            raise ConfigError(
-                f"{model} is quantised with {method}, which is not supported; "
-                "use the original checkpoint, with --precision int8 to save memory"
-            )
+    scheme_of(config, model)  # refuses one that cannot be read
     pools = any(kind == "Pooling" for kind, _ in listed_modules(checkpoint.folder))
     family: type[Family] = resolve_name((FAMILIES | POOLED_FAMILIES if pools else FAMILIES)[model_type])
     return family

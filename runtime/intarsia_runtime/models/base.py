@@ -16,7 +16,7 @@ from intarsia.errors import ConfigError
 from intarsia.tensors import FloatArray, IntArray
 from intarsia.v1.common_pb2 import DETAIL_AUTO, DETAIL_LOW, Detail
 from intarsia.v1.vision_pb2 import ImageLayout
-from intarsia_runtime.checkpoints.checkpoint import Checkpoint
+from intarsia_runtime.checkpoints.checkpoint import Checkpoint, Rounding
 from intarsia_runtime.checkpoints.generation_config import sampling_of
 from intarsia_runtime.models.layers import Attention, KvPages, Layer, LayerInput, RmsNorm
 
@@ -281,6 +281,10 @@ class DecoderFamily(Family):
         `self_attn.{q,k,v,o}_proj.weight`, `self_attn.{q,k,v}_proj.bias`, `self_attn.{q,k}_norm.weight`
         and `mlp.{gate,up,down}_proj.weight`; `weights_of` has the rest. Matrices are [out, in].
         """
+
+    def decoder_roundings(self) -> dict[str, Rounding]:
+        """Of those among `decoder_weights` that the checkpoint stores quantised."""
+        return {}
 
     def chat_template(self) -> str:
         """Jinja source: that of `--chat-template`, or else the model's own."""

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from intarsia.errors import ConfigError
 from intarsia.tensors import FloatArray
 from intarsia.v1.vision_pb2 import ImageLayout
-from intarsia_runtime.checkpoints.checkpoint import Checkpoint, read_json
+from intarsia_runtime.checkpoints.checkpoint import Checkpoint, Rounding, read_json
 from intarsia_runtime.checkpoints.vocabulary import read_tokenizer, special_tokens_in
 from intarsia_runtime.models.base import DecoderFamily, DecoderSpec, Rotary
 from intarsia_runtime.models.layers import Attention, Layer, Mlp, RmsNorm, SwiGlu
@@ -87,6 +87,12 @@ class LlamaStyleFamily(DecoderFamily):
                 yield "lm_head.weight", tensor
             elif not name.endswith("inv_freq"):
                 yield name.removeprefix(self._prefix), tensor
+
+    def decoder_roundings(self) -> dict[str, Rounding]:
+        return {
+            "lm_head.weight" if name == self._head_name else name.removeprefix(self._prefix): rounding
+            for name, rounding in self.checkpoint.roundings.items()
+        }
 
     def rotary(self, num_prompt_tokens: int, images: Sequence[ImageLayout]) -> Rotary:
         rotary = super().rotary(num_prompt_tokens, images)

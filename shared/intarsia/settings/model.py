@@ -10,7 +10,8 @@ class ModelSettings(BaseModel):
     model: str = Field(
         default="HuggingFaceTB/SmolVLM-256M-Instruct",
         min_length=1,
-        description="A Hugging Face id or a folder. Jobs name their model by this text.",
+        description="A Hugging Face id, a folder, a GGUF file or an Ollama name. "
+        "Jobs name their model by this text.",
     )
     revision: str | None = Field(default=None, description="The branch, tag or commit of a Hugging Face id.")
     subfolder: str | None = Field(default=None, description="The folder inside the repository to load.")

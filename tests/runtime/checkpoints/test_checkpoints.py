@@ -55,8 +55,8 @@ def test_an_unknown_architecture_is_refused_with_the_supported_ones(folder, mode
         open_model(folder)
 
 
-@pytest.mark.parametrize("method", ["awq", "gptq", "fp8"])
-def test_a_quantised_checkpoint_is_refused_by_name(folder, method):
+@pytest.mark.parametrize("method", ["bitsandbytes", "hqq"])
+def test_an_unknown_way_of_quantising_is_refused_by_name(folder, method):
     edit_config(folder, quantization_config={"quant_method": method})
     with pytest.raises(ConfigError, match=f"quantised with {method.upper()}"):
         open_model(folder)

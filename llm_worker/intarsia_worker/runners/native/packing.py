@@ -1,6 +1,6 @@
 """The decoder's weights as the kernels read them, packed once and then memory-mapped."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from intarsia_runtime.kernels.formats import (
     padded,
     spread_heads,
 )
+from intarsia_runtime.kernels.kept_formats import kept_type
 from intarsia_runtime.kernels.library import load_library
 from intarsia_runtime.kernels.memory import Layout, create_arrays, map_arrays, map_for_lookups
 from intarsia_runtime.kernels.narrow_formats import matrix_type, read_rows
@@ -27,7 +28,7 @@ from intarsia_runtime.kernels.packer import Packer
 from intarsia_runtime.kernels.targets import Target
 from intarsia_runtime.models.base import DecoderFamily, DecoderSpec
 from intarsia_worker.runners.native.balancing import balance_mlps
-from intarsia_worker.runners.native.precision import matrix_bits
+from intarsia_worker.runners.native.precision import STORED, matrix_bits, stored_bits
 
 _WEIGHTS_FILE = "weights.bin"
 _EMBEDDING_FILE = "embedding.npy"  # apart, since only the rows that are looked up need memory
@@ -40,15 +41,16 @@ def load_weights(
     family: DecoderFamily, precision: str, cache_dir: Path, target: Target
 ) -> dict[str, NDArray[Any]]:
     """By name. A model with a tied head has no "embedding"."""
-    spec, bits = family.decoder, matrix_bits(family.decoder, precision)
+    spec, (bits, kept) = family.decoder, _formats(family, precision)
     depends_on = {
         "weights": family.checkpoint.fingerprint,
         "decoder": spec,
         "bits": bits,
+        "kept": sorted(kept),
     }
 
     def read(folder: Path) -> dict[str, NDArray[Any]]:
-        arrays = map_arrays(folder / _WEIGHTS_FILE, _layout(spec, bits))
+        arrays = map_arrays(folder / _WEIGHTS_FILE, _layout(spec, bits, kept))
         if not spec.tied_head:
             arrays["embedding"] = np.asarray(np.load(folder / _EMBEDDING_FILE, mmap_mode="r"))
         if spec.own_input:
@@ -67,9 +69,10 @@ def embed(weights: Mapping[str, NDArray[Any]], token_ids: IntArray) -> NDArray[A
 
 def build(folder: Path, family: DecoderFamily, precision: str, cache_dir: Path, target: Target) -> None:
     spec, weights = family.decoder, weights_of(family.decoder)
-    bits, pack = matrix_bits(spec, precision), Packer(load_library(cache_dir, target), allowed_cores()).pack
-    parts = weight_parts(family) if precision == "int8" else balance_mlps(weight_parts(family))
-    with create_arrays(folder / _WEIGHTS_FILE, _layout(spec, bits)) as arrays:
+    bits, kept = _formats(family, precision)
+    pack = Packer(load_library(cache_dir, target, precision == STORED), allowed_cores()).pack
+    parts = balance_mlps(weight_parts(family)) if precision == "int4" else weight_parts(family)
+    with create_arrays(folder / _WEIGHTS_FILE, _layout(spec, bits, kept)) as arrays:
         for name, rows, tensor in parts:
             if name == LAYER_TABLE:
                 _save_in_fp16(folder / _LAYER_TABLE_FILE, tensor)
@@ -91,6 +94,12 @@ def _save_in_fp16(path: Path, table: NDArray[Any]) -> None:
         np.lib.format.write_array_header_1_0(file, header)
         for start in range(0, len(table), _TABLE_ROWS):
             table[start : start + _TABLE_ROWS].astype(np.float32).astype(np.float16).tofile(file)
+
+
+def _formats(family: DecoderFamily, precision: str) -> tuple[dict[str, int], set[str]]:
+    if precision == STORED:
+        return stored_bits(family.decoder, family.decoder_roundings())
+    return matrix_bits(family.decoder, precision), set()
 
 
 def _pack(
@@ -120,20 +129,23 @@ def _pack(
         arrays[name][first * GROUP :][: len(tensor)] = tensor
 
 
-def _layout(spec: DecoderSpec, bits: Mapping[str, int]) -> Layout:
+def _layout(spec: DecoderSpec, bits: Mapping[str, int], kept: Set[str]) -> Layout:
     weights = weights_of(spec)
     weights.pop(LAYER_TABLE, None)
     weights.setdefault("head", weights.pop("embedding"))
     return {
-        name: _entry(weight, bits.get(name)) for name, weight in weights.items() if not name.endswith(_BIAS)
+        name: _entry(weight, bits.get(name), name in kept)
+        for name, weight in weights.items()
+        if not name.endswith(_BIAS)
     }
 
 
-def _entry(weight: Weight, bits: int | None) -> tuple[DTypeLike, Shape]:
+def _entry(weight: Weight, bits: int | None, is_kept: bool) -> tuple[DTypeLike, Shape]:
     """A matrix is a run of blocks, which hold its bias too. Each part begins a new group of rows."""
     shapes = _spread_shapes(weight)
     groups = sum(groups_in(shape[0]) for shape in shapes)
-    return (matrix_type(shapes[0][1], bits), (groups,)) if bits else (np.float32, (groups * GROUP,))
+    block_type = kept_type if is_kept else matrix_type
+    return (block_type(shapes[0][1], bits), (groups,)) if bits else (np.float32, (groups * GROUP,))
 
 
 def _spread_shapes(weight: Weight) -> list[list[int]]:

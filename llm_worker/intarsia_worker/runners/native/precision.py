@@ -2,9 +2,14 @@
 
 import logging
 import math
+from collections.abc import Mapping
 
-from intarsia_runtime.checkpoints.decoder_weights import LAYER_TABLE, weight_shapes
+from intarsia_runtime.checkpoints.checkpoint import Rounding
+from intarsia_runtime.checkpoints.decoder_weights import LAYER_TABLE, weight_shapes, weights_of
 from intarsia_runtime.cpu import memory_limit
+from intarsia_runtime.kernels.formats import GROUP
+from intarsia_runtime.kernels.kept_formats import KEPT_BITS
+from intarsia_runtime.kernels.narrow_formats import NARROW_BITS, WIDEST_BITS
 from intarsia_runtime.models.base import DecoderSpec
 
 log = logging.getLogger(__name__)
@@ -18,12 +23,15 @@ _MLP = ("gate_up", "down")
 _LAST_MLP_BITS = 6
 _MEAN_LAYER_BITS = 4.64  # with steps and scales that makes 4.8, as in llama.cpp's Q4_K_M
 _GIB = 2**30
+STORED = "as stored"  # a precision: that of a quantised checkpoint
 
 
-def choose_precision(spec: DecoderSpec, wanted: str) -> str:
+def choose_precision(spec: DecoderSpec, wanted: str, roundings: Mapping[str, Rounding] | None = None) -> str:
     """Goes by the machine's memory and not by what is free, so that a restart gives the same answers."""
     if wanted != "auto":
         return wanted
+    if any(rounding.bits < 8 for rounding in (roundings or {}).values()):
+        return STORED
     int8_bytes, limit = sum(_matrix_sizes(spec).values()), memory_limit()
     if int8_bytes <= limit / 2:
         return "int8"
@@ -65,6 +73,29 @@ def matrix_bits(spec: DecoderSpec, precision: str) -> dict[str, int]:
         if spare >= 0:
             bits |= dict.fromkeys(names, 5)
     return bits
+
+
+def stored_bits(spec: DecoderSpec, roundings: Mapping[str, Rounding]) -> tuple[dict[str, int], set[str]]:
+    """As `matrix_bits`, for a quantised checkpoint, and which of the matrices keep its levels.
+
+    Any other is rounded again with two more bits than its finest part has, or with one more if that has six.
+    """
+    weights, bits, kept = weights_of(spec), {}, set()
+    weights.setdefault("head", weights["embedding"])
+    for name in [*_matrix_sizes(spec), *["embedding"] * (not spec.tied_head)]:
+        weight = weights[name]
+        parts = [roundings.get(part, Rounding(8)) for part in weight.parts]
+        finest = max(part.bits for part in parts)
+        # Rows are read back from the tables, and padding a head would cut across the runs of levels.
+        may_keep = name not in ("embedding", "head") and not (weight.head_axis and weight.head_size % GROUP)
+        if may_keep and finest in KEPT_BITS and all(part.is_even for part in parts):
+            bits[name] = finest
+            kept.add(name)
+        elif finest < 8:
+            bits[name] = min(max(finest + 2, NARROW_BITS[0]), WIDEST_BITS)
+        elif name != "embedding":
+            bits[name] = 8
+    return bits, kept
 
 
 def _matrix_sizes(spec: DecoderSpec) -> dict[str, int]:

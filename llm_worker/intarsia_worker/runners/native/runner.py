@@ -23,7 +23,7 @@ from intarsia_runtime.models.base import DecoderFamily
 from intarsia_runtime.models.layers import state_floats
 from intarsia_worker.runners.base import NO_SLOT, Runner, StepBatch
 from intarsia_worker.runners.native.packing import embed, load_weights
-from intarsia_worker.runners.native.precision import choose_kv_precision, choose_precision
+from intarsia_worker.runners.native.precision import STORED, choose_kv_precision, choose_precision
 from intarsia_worker.runners.native.step import Step, page_sizes, refuse_other_shapes
 from intarsia_worker.runners.sizing import size_pool
 
@@ -50,8 +50,9 @@ class NativeRunner(Runner):
         self._partial_size = max(
             kind.num_heads * partial_floats(padded(kind.head_size)) for kind in spec.attentions
         )
-        self.precision, target = choose_precision(spec, settings.precision), target or best_target()
-        library = load_library(settings.cache_dir, target)
+        self.precision = choose_precision(spec, settings.precision, family.decoder_roundings())
+        target = target or best_target()
+        library = load_library(settings.cache_dir, target, self.precision == STORED)
         weights = self._weights = load_weights(family, self.precision, settings.cache_dir, target)
         self.kv_type = choose_kv_precision(spec, self.precision, settings.kv_precision)
         paged = PAGED[self.kv_type]

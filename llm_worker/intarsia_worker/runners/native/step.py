@@ -20,8 +20,10 @@ from intarsia_runtime.kernels.experts import (
     most_tiles,
     sort_picks,
 )
-from intarsia_runtime.kernels.formats import GROUP, RECORD_BYTES, groups_in, padded
+from intarsia_runtime.kernels.formats import GROUP, RECORD_BYTES, Matrix, groups_in, padded
+from intarsia_runtime.kernels.kept_formats import is_kept, make_plain
 from intarsia_runtime.kernels.library import Library
+from intarsia_runtime.kernels.narrow_formats import groups_and_bits
 from intarsia_runtime.kernels.normed_rows import add_normalised, gate_layer_input
 from intarsia_runtime.kernels.pages import MAX_HEAD_SIZE
 from intarsia_runtime.kernels.products import Finish
@@ -310,7 +312,8 @@ class Step:
             ("down", inner, Finish.STORE, results),
         ):
             matrices = self._weights[f"{index}.experts.{name}"].reshape(experts.num_stored, -1)
-            program.multiply_experts(inputs, tiles, num_tiles, matrices, finish, outputs)
+            fitted = self._fitted(inputs, matrices[0], each)
+            program.multiply_experts(fitted, tiles, num_tiles, matrices, finish, outputs)
         sums: dict[str, Argument] = {"results": results, "shares": shares, "width": width}
         program.add(
             add_experts, "tokens", _ROWS_PER_TASK, **chosen, **sums, adds=int(out == "hidden"), out=out
@@ -377,7 +380,17 @@ class Step:
         return self._buffer(name, padded(self._spec.hidden_size), np.float32)
 
     def _multiply(self, inputs: str, weight: str, finish: Finish, out: str) -> None:
-        self.program.multiply(inputs, "tokens", self._weights[weight], finish, out)
+        matrix = self._weights[weight]
+        self.program.multiply(self._fitted(inputs, matrix), "tokens", matrix, finish, out)
+
+    def _fitted(self, records: str, matrix: Matrix, rows_each: int = 1) -> str:
+        """The records, `rows_each` rows for a token, in the form that `matrix` multiplies."""
+        if not is_kept(matrix):
+            return records
+        each = rows_each * groups_and_bits(matrix)[0]
+        plain = self._records("plain", each * GROUP)
+        self.program.add(make_plain, "tokens", _ROWS_PER_TASK, records=records, each=each, out=plain)
+        return plain
 
     def _records(self, name: str, values: int) -> str:
         return self._buffer(name, groups_in(values) * RECORD_BYTES, np.int8)

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from intarsia.errors import ConfigError
 from intarsia.v1.vision_pb2 import ImageLayout
+from intarsia_runtime.checkpoints.checkpoint import Rounding
 from intarsia_runtime.models.base import Rotary
 from intarsia_runtime.models.layers import Attention, DeltaNet, Layer, Mixer, RmsNorm
 from intarsia_runtime.models.llama_style import LlamaStyleFamily
@@ -57,6 +58,10 @@ class _Decoder(LlamaStyleFamily):
             if name.endswith(("q_proj.weight", "k_proj.weight", "q_norm.weight", "k_norm.weight")):
                 tensor = self._in_runs(name, tensor, size)[:, _pairing_order(size)].reshape(tensor.shape)
             yield name, tensor
+
+    def decoder_roundings(self) -> dict[str, Rounding]:
+        roundings = super().decoder_roundings()
+        return roundings | {name.replace("q_proj", "gate_proj"): each for name, each in roundings.items()}
 
     def rotary(self, num_prompt_tokens: int, images: Sequence[ImageLayout]) -> Rotary:
         rotary = super().rotary(num_prompt_tokens, images)

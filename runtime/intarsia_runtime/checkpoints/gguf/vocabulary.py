@@ -1,0 +1,109 @@
+"""A GGUF file's vocabulary as a `tokenizers.Tokenizer`, which splits text as llama.cpp does."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from gguf import TokenType
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from intarsia.errors import ConfigError
+
+
+def _words(letter: str, digits: str) -> str:
+    return (
+        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letter}]+|\p{{N}}{digits}"
+        rf"| ?[^\s{letter}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
+_GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_LLAMA3, _QWEN = ("llama3", "llama-v3", "llama-bpe"), ("qwen2", "deepseek-r1-qwen", "qwen35")
+# By `tokenizer.ggml.pre`, which is all that a file says of them: the patterns that cut text, in order.
+_PATTERNS = {
+    **dict.fromkeys(("gpt-2", "granite-docling"), (_GPT2_WORDS,)),
+    **dict.fromkeys(("smollm", "refact", "starcoder"), (r"\p{N}", _GPT2_WORDS)),
+    **dict.fromkeys((*_LLAMA3, "dbrx", "smaug-bpe"), (_words(r"\p{L}", "{1,3}"),)),
+    **dict.fromkeys(_QWEN, (_words(r"\p{L}", ""),)),
+    "qwen35": (_words(r"\p{L}\p{M}", ""),),
+}
+_SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
+# A file has room for few end tokens, so llama.cpp knows these by their text.
+_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<|end_of_text|>", "<end_of_utterance>")
+
+
+class Vocabulary:
+    """`fields` are the metadata under `tokenizer.ggml.`."""
+
+    def __init__(self, fields: Mapping[str, Any]) -> None:
+        self._fields = fields
+        self._tokens: list[str] = fields["tokens"]
+        self._kinds: list[int] = fields.get("token_type") or [TokenType.NORMAL] * len(self._tokens)
+        self.ids = {
+            token: index for index, token in enumerate(self._tokens) if self._kinds[index] != TokenType.UNUSED
+        }
+
+    def special_tokens(self) -> dict[str, str]:
+        """As in tokenizer_config.json."""
+        names = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+        ids = {name: self._fields.get(f"{key}_token_id", -1) for name, key in names.items()}
+        return {f"{name}_token": self._tokens[at] for name, at in ids.items() if 0 <= at < len(self._tokens)}
+
+    def end_ids(self) -> list[int]:
+        ids: list[Any] = [self._fields.get(f"{name}_token_id") for name in ("eos", "eot", "eom")]
+        ids += [at for at in map(self.ids.get, _ENDS) if at is not None and self._kinds[at] in _SPECIAL]
+        return sorted({at for at in (*self._fields.get("eos_token_ids", ()), *ids) if at is not None})
+
+    def tokenizer(self) -> Tokenizer:
+        kind = self._fields.get("model")
+        if kind not in ("gpt2", "llama"):
+            raise ConfigError(f"its tokenizer is of the kind {kind!r}, which is not supported")
+        tokenizer = self._byte_level() if kind == "gpt2" else self._sentencepiece()
+        tokenizer.add_tokens(
+            [
+                AddedToken(token, special=self._kinds[index] in _SPECIAL, normalized=False)
+                for token, index in self.ids.items()
+                if self._kinds[index] in (*_SPECIAL, TokenType.USER_DEFINED)
+            ]
+        )
+        adds_bos = self._fields.get("add_bos_token", kind == "llama" or self._fields.get("pre") in _LLAMA3)
+        if adds_bos and (bos := self.special_tokens().get("bos_token")):
+            tokenizer.post_processor = processors.TemplateProcessing(
+                [bos, "$A"], special_tokens=[(bos, self.ids[bos])]
+            )
+        return tokenizer
+
+    def _byte_level(self) -> Tokenizer:
+        if (name := self._fields.get("pre")) not in _PATTERNS:
+            raise ConfigError(
+                f"its pre-tokenizer {name!r} is not supported; the supported ones are {', '.join(_PATTERNS)}"
+            )
+        merges = [tuple(merge.split(" ")) for merge in self._fields["merges"]]
+        tokenizer = Tokenizer(models.BPE(self.ids, merges, ignore_merges=name in _LLAMA3))
+        if name in _QWEN:  # as its own tokenizer does
+            tokenizer.normalizer = normalizers.NFC()
+        cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _PATTERNS[name]]
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+            [*cuts, pre_tokenizers.ByteLevel(False, use_regex=False)]
+        )
+        tokenizer.decoder = decoders.ByteLevel()
+        return tokenizer
+
+    def _sentencepiece(self) -> Tokenizer:
+        """It has no list of merges: any two pieces join if they make a third, the best scored first."""
+        scores = self._fields["scores"]
+        pieces = {token: at for token, at in self.ids.items() if self._kinds[at] == TokenType.NORMAL}
+        merges = [
+            (token[:cut], token[cut:])
+            for token in sorted(pieces, key=lambda token: -scores[pieces[token]])
+            for cut in range(len(token) - 1, 0, -1)
+            if token[:cut] in pieces and token[cut:] in pieces
+        ]
+        unknown = self.special_tokens().get("unk_token")
+        tokenizer = Tokenizer(models.BPE(self.ids, merges, unk_token=unknown, byte_fallback=True))
+        steps: list[Any] = [normalizers.Replace(" ", "▁")]
+        undoing: list[Any] = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+        if self._fields.get("add_space_prefix", True):
+            steps.append(normalizers.Prepend("▁"))
+            undoing.append(decoders.Strip(" ", left=1))
+        tokenizer.normalizer, tokenizer.decoder = normalizers.Sequence(steps), decoders.Sequence(undoing)
+        return tokenizer
