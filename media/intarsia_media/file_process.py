@@ -22,7 +22,9 @@ class FileProcess(ABC):
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            start_new_session=True,  # Ctrl-C is for the service, which may want to finish its work
+            # Ctrl-C is for the service, which may want to finish its work. A new session would also keep
+            # it away, but Linux shares the CPU evenly between sessions, whatever their `nice`.
+            process_group=0,
         )
         assert self._process.stdin and self._process.stdout
         self._requests, self._replies = self._process.stdin, self._process.stdout

@@ -50,7 +50,8 @@ def with_scan(layer: PageWords, scan: PageWords) -> PageWords:
     )
     verdict = "blank" if scan.verdict == "blank" and not known else layer.verdict.replace("sound", "absent")
     words = _joined(_apart_from(scan.words, known), known)
-    return replace(page, verdict=verdict, words=words, structure=[])  # type: ignore[arg-type]
+    boxes = [one for one in scan.fields if not any(f.box.holds_middle_of(one.box) for f in layer.fields)]
+    return replace(page, verdict=verdict, words=words, fields=layer.fields + boxes, structure=[])  # type: ignore[arg-type]
 
 
 def with_picture_words(page: PageWords, found: list[Word], x: float = 0, y: float = 0) -> PageWords:

@@ -1,7 +1,9 @@
 """The words of a PDF's own layer: all that a reader sees, and nothing else."""
 
 import asyncio
+import os
 import random
+from contextlib import closing
 
 import psutil
 import pytest
@@ -10,6 +12,7 @@ from PIL import ImageOps
 from intarsia.errors import ImageError
 from intarsia.settings import Settings
 from intarsia_media.page_reader import PageReader
+from intarsia_media.pdf import PdfProcess
 from tests.media.samples import pdf_stream, raw_pdf
 from tests.support.browser import chromium
 
@@ -212,6 +215,7 @@ PRINTED = [
     "Zażółć gęślą jaźń, сказал Ἀλέξανδρος",
     "שלום עולם (בדיקה) 12.50 ואז Big Apple בסוף.",
     "السلام عليكم، هذه المشكلات في 2024 لا تنتهي",
+    "لا يوجد إلا 25 طالبا في الأصل بنسبة 12.5% فقط",
     "He said שלום עולם to all.",
 ]
 
@@ -240,6 +244,12 @@ def test_a_browsers_page_in_many_scripts(printed, read):
 
     found = {(each.role, text(each), each.column_span) for each in flat(page.structure)}
     assert found >= {("H1", "Wide title", 1), ("TH", "Head", 2), ("TD", "b", 1)}
+
+
+def test_a_reader_gives_way_by_its_nice_value_and_gets_no_ctrl_c():
+    with closing(PdfProcess(Settings())) as pdf_process:
+        pid = pdf_process._process.pid
+        assert os.getsid(pid) == os.getsid(0) and os.getpgid(pid) != os.getpgid(0)
 
 
 def test_a_bad_file_fails_alone_and_processes_are_few(tmp_path):

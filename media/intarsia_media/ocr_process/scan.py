@@ -9,6 +9,7 @@ import numpy as np
 from intarsia_media.ocr_process.engine import LINE_HEIGHT, Engine, Pixels, Quad, Sign, sides, strip_of
 from intarsia_media.ocr_process.line_words import confidence_of, line_words
 from intarsia_media.ocr_process.marks import add_marks
+from intarsia_media.ocr_process.tick_boxes import find_tick_boxes, without
 from intarsia_media.turning import turning
 from intarsia_media.words import SURE, PageWords, Word
 
@@ -35,6 +36,9 @@ def read_scan(engine: Engine, image: Pixels, scale: float) -> PageWords:
         quads = [quad @ affine[:2] + affine[2] for quad in quads] if is_slight else engine.find_lines(image)
     page = PageWords(1, image.shape[1] / scale, image.shape[0] / scale, "absent", turn=turn)
     page.words = _words(engine, image, quads, scale)
+    if boxes := find_tick_boxes(image, page.words, scale):
+        image = without(image, boxes, scale)
+        page.fields, page.words = boxes, _words(engine, image, quads, scale)
     add_marks(page, image, scale)
     return page
 
@@ -90,7 +94,7 @@ def _words(engine: Engine, image: Pixels, quads: list[Quad], scale: float) -> li
             others = [strip_of(image, way) for way in ways]
             tries = [(quad, strips[at], spelt[at]), *zip(ways, others, engine.spell(others), strict=True)]
             quads[at], strips[at], spelt[at] = max(tries, key=lambda t: sum(s.confidence**4 for s in t[2]))
-    lines = []
+    lines: list[tuple[list[Word], float]] = []
     for quad, strip, signs in zip(quads, strips, spelt, strict=True):
         length, height = sides(quad)
         is_empty = not "".join(sign.text for sign in signs).strip()
@@ -115,7 +119,8 @@ def _in_rows(quads: list[Quad]) -> list[Quad]:
 
 def _in_common_styles(lines: list[tuple[list[Word], float]]) -> list[Word]:
     """Measured sizes scatter, so those near a common one are taken for it."""
-    left, sizes = np.array([word.size for words, _ in lines for word in words]), {}
+    left = np.array([word.size for words, _ in lines for word in words])
+    sizes: dict[float, float] = {}
     while len(left):
         near = max((abs(np.log(left / size)) < math.log(_SAME_SIZE) for size in np.unique(left)), key=np.sum)
         sizes |= dict.fromkeys(left[near].tolist(), float(np.median(left[near])))

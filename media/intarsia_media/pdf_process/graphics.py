@@ -11,13 +11,14 @@ from pypdfium2 import raw
 
 from intarsia_media.boxes import Matrix, area, around, clusters, common, grown
 from intarsia_media.pdf_process import calls
-from intarsia_media.words import Box, Fill
+from intarsia_media.words import Box, Field, Fill
 
 # Lengths are in points.
 _THICKEST_RULE, _SHORTEST_RULE, _LEVEL = 3, 2, 0.6
 _CORNER = 12  # the radius of a box's rounded corner, at most
 _DRAWING_GAP = 3
 _MAX_SEGMENTS = 100_000  # of a page; paths past these are taken for drawings
+_BUTTON, _MAX_BUTTONS = 18, 600
 _LETTER_SEGMENTS, _TALLEST_LETTER = 12, 72
 
 _Point = tuple[float, float]
@@ -31,6 +32,8 @@ class Graphics:
         self._pictures: list[Box] = []
         self._strokes: list[Box] = []
         self._outlines: list[Box] = []
+        self._rings: list[Box] = []
+        self._dots: list[Box] = []
         self._segments_left = _MAX_SEGMENTS
         objects = (raw.FPDFPage_GetObject(page, at) for at in range(raw.FPDFPage_CountObjects(page)))
         self._walk(objects, shown, Box(0, 0, *page.get_size()))
@@ -41,6 +44,20 @@ class Graphics:
 
     def drawings(self) -> list[Box]:
         return clusters(self._strokes, _DRAWING_GAP)
+
+    def radio_buttons(self) -> list[Field]:
+        """Those of a printed form: rings of one size, of which some have a dot in the middle."""
+        if len(self._rings) + len(self._dots) > _MAX_BUTTONS:
+            return []
+        dotted = {
+            ring
+            for ring in self._rings
+            for dot in self._dots
+            if 0.3 < dot.width / ring.width < 0.8 and math.dist(_middle(ring), _middle(dot)) < _LEVEL
+        }
+        rings = [ring for ring in self._rings if any(abs(ring.width - each.width) < 1 for each in dotted)]
+        alone = [ring for ring in rings if not any(_sticks_out(each, ring) for each in self._strokes)]
+        return [Field(ring, "radio", "", "", "", ring in dotted) for ring in alone if len(alone) > 1]
 
     def lettering(self) -> list[Box]:
         """Rows of filled shapes that may be text drawn as curves."""
@@ -112,8 +129,20 @@ class Graphics:
                     self.fills.append(Fill(box, calls.fill_colour(path)))
             else:
                 self._strokes.append(box)
+                if sum(is_curved) > 7 and abs(box.width - box.height) < _LEVEL and 2 < box.width < _BUTTON:
+                    self._rings += [box] * bool(is_stroked)
+                    self._dots += [box] * bool(is_filled)
                 if is_filled and len(sides) > _LETTER_SEGMENTS + 1 and box.height < _TALLEST_LETTER:
                     self._outlines.append(box)
+
+
+def _middle(box: Box) -> _Point:
+    return (box.left + box.right) / 2, (box.top + box.bottom) / 2
+
+
+def _sticks_out(stroke: Box, ring: Box) -> bool:
+    """As a chart's line does from its markers."""
+    return area(common(stroke, ring)) > 0 and common(stroke, grown(ring, 1)) != stroke
 
 
 def _figures(path: Any, count: int, matrix: Matrix) -> list[tuple[list[_Point], list[bool]]]:

@@ -30,7 +30,8 @@ def read_layer(page: pdfium.PdfPage, flat: pdfium.PdfPage, number: int, fonts: F
 
     Gives the page as a viewer shows it, the turn that its text asks for, and where else text may be drawn.
     """
-    shown, found = _as_shown(page), PageWords(number, *page.get_size(), verdict="sound")
+    width, height = page.get_size()
+    shown, found = _as_shown(page), PageWords(number, width, height, "sound")
     add_annotations(found, page, shown)
     found.structure = read_structure(page)
     graphics = Graphics(flat, shown)
@@ -49,6 +50,8 @@ def read_layer(page: pdfium.PdfPage, flat: pdfium.PdfPage, number: int, fonts: F
     rules = [rule for rule in graphics.rules if min(rule.width, rule.height) >= 0]
     found.rules = [r for r in rules if len(rules) > _MAX_RULES_CHECKED or sight.has_ink(grown(r, 1.5))]
     found.fills = graphics.fills
+    drawn = graphics.radio_buttons()
+    found.fields += [one for one in drawn if not any(f.box.holds_middle_of(one.box) for f in found.fields)]
     found.pictures = [box for box in graphics.pictures() if sight.has_ink(grown(box, 1.5))]
     found.drawings = [box for box in graphics.drawings() if sight.has_ink(grown(box, 1.5))]
     found.verdict = _verdict(found, sight)

@@ -14,6 +14,7 @@ _SAME_LINE, _SAME_BASELINE = 0.65, 0.12
 _TOUCHING = 0.04  # PDFium's guess of a space is wrong within this
 _SPACE = 0.19  # beyond the line's own letter spacing
 _WIDEST_SPACING = 0.5
+_SARA_AM = "\u0e33\u0eb3"  # of Thai and Lao: it is drawn as two glyphs, and its box may lack the second
 _ACCENTS = dict(
     zip(
         "`´ˆ˜¯˘˙¨˚˝ˇ¸˛",
@@ -92,7 +93,9 @@ def _spaces(line: list[Letter]) -> list[bool]:
     wide = spacing + _SPACE if len(inner) >= 3 else _WIDEST_SPACING
     spaces = [True]
     for gap, (last, letter) in zip(gaps, pairwise(line), strict=True):
-        if letter.space == NO_SPACE:
+        if last.text[-1] in _SARA_AM and letter.space != WRITTEN_SPACE:
+            spaces.append(gap > 2 * _WIDEST_SPACING)
+        elif letter.space == NO_SPACE:
             spaces.append(gap > (wide if last.run is not letter.run else _WIDEST_SPACING + spacing))
         elif letter.space == GUESSED_SPACE and not letter.run.angle % 90:
             # An italic letter's box takes in its overhang.

@@ -6,15 +6,17 @@ Programs write such lines in either direction, and PDFium's own reordering suits
 import re
 import unicodedata
 from dataclasses import replace
+from itertools import pairwise
 
 from intarsia_media.pdf_process.letters import WRITTEN_SPACE, Letter
 
 RIGHT_TO_LEFT = re.compile("[\u0590-\u08ff]")
 
-_SPACE, _NARROW_SPACE = 0.17, 0.08  # in font sizes
+_SPACE, _NARROW_SPACE, _WIDE_SPACE = 0.17, 0.08, 0.21  # in font sizes
 # A line is spelt in these classes: Rightwards (L), leftwards (R), Digit, Separator, Unit, space and other.
 _CLASSES = {"L": "L", "R": "R", "AL": "R", "EN": "D", "AN": "D", "CS": "S", "ES": "S", "ET": "U"}
-_NUMBER = r"U*D+(?:SD+)*U*"
+_NUMBER = r"U*D+(?:SD+)*[UP]*"  # a Percent sign follows its number, on whichever side it stands
+_SIGNS = {" ": " ", "%": "P"}
 _RIGHTWARDS = re.compile(rf"(?:{_NUMBER})?L(?:[^R]*L)?(?:[ S]?{_NUMBER})?|{_NUMBER}")
 _LEFTWARDS = re.compile(r"R(?:[^L]*R)?")
 _LAM_ALEF = re.compile("\u0644[\u0622\u0623\u0625\u0627]")
@@ -43,7 +45,8 @@ def in_reading_order(line: list[Letter]) -> list[tuple[Letter, bool]]:
 
 
 def _classes(glyphs: list[_Glyph]) -> str:
-    return "".join(_CLASSES.get(unicodedata.bidirectional(g[0].text[0]), "O") if g else " " for g in glyphs)
+    firsts = (glyph[0].text[0] if glyph else " " for glyph in glyphs)
+    return "".join(_SIGNS.get(each) or _CLASSES.get(unicodedata.bidirectional(each), "O") for each in firsts)
 
 
 def _from_the_left(line: list[Letter]) -> list[_Glyph]:
@@ -68,12 +71,16 @@ def _from_the_left(line: list[Letter]) -> list[_Glyph]:
         base = min(bases, key=lambda glyph: max(glyph[0].start - middle, middle - glyph[0].end))
         base.append(replace(mark, run=base[0].run))
     after_space = {letter.index for letter in line if letter.space == WRITTEN_SPACE}
+    gaps = ((right[0].start - left[0].end) / (right[0].run.size or 1) for left, right in pairwise(bases))
+    spaces = sorted(gap for gap in gaps if gap > _SPACE)
+    # In a font with wide spaces, the boxes of one word's letters may be as far apart as another font's words.
+    space = _WIDE_SPACE if len(spaces) > 3 and spaces[len(spaces) // 4] > 1.4 * _WIDE_SPACE else _SPACE
     glyphs = [bases[0]]
     for glyph in bases[1:]:
         left, right = glyphs[-1], glyph
         later = max(left, right, key=lambda each: each[0].index)
         is_written = any(letter.index in after_space for letter in later)
-        is_apart = right[0].start - left[0].end > (_NARROW_SPACE * is_written or _SPACE) * right[0].run.size
+        is_apart = right[0].start - left[0].end > (_NARROW_SPACE * is_written or space) * right[0].run.size
         # Word may draw the space that follows a Latin word on its other side.
         if is_apart or _classes([left, right]) == "RL":
             glyphs.append([])

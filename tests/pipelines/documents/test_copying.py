@@ -12,7 +12,7 @@ from intarsia_cli.summaries import run_convert
 from intarsia_media.page_reader import PageReader
 from intarsia_pipelines.documents import documents
 from intarsia_pipelines.documents.layout.page import Layout
-from intarsia_pipelines.documents.model.placing import placed_table
+from intarsia_pipelines.documents.model.placing import DISAGREEMENT, placed_table
 from intarsia_pipelines.documents.options import Options
 from intarsia_pipelines.runs.journal import Journal, open_journal
 from tests.media.samples import pdf_stream, raw_pdf
@@ -128,6 +128,19 @@ def test_the_model_gives_a_tables_shape_and_the_page_its_values():
     table = placed_table(answer.replace("8.50", "8.60"), layout.tokens, layout.style)
     assert table.rows() == list(map(list, rows))
     assert placed_table("<fcel>Oslo<fcel>1<nl><fcel>Riga<fcel>2<nl>", layout.tokens, layout.style) is None
+
+
+def test_a_models_table_that_skips_a_row_is_dropped_and_one_that_moves_a_word_is_marked():
+    rows = [("Item", "Kind", "Price"), *((f"Pot{n}", f"Clay{n}", f"$ {n}.50") for n in range(9))]
+    layout = Layout(
+        page_of(*((t, 50 + 60 * x, 200 + 14 * y) for y, r in enumerate(rows) for x, t in enumerate(r)))
+    )
+    lines = ["".join(f"<fcel><i>{text.replace(' ', '')}</i>" for text in row) + "<nl>" for row in rows]
+    table = placed_table("".join(lines), layout.tokens, layout.style)
+    assert (table.rows(), table.doubt) == (list(map(list, rows)), "")
+    assert placed_table("".join(lines[:-1]), layout.tokens, layout.style) is None
+    moved = "".join(lines).replace("Clay3", "").replace("Pot4", "Pot4 Clay3").replace("Clay5", "Clay5 Clay3")
+    assert placed_table(moved, layout.tokens, layout.style).doubt == DISAGREEMENT
 
 
 def test_a_server_with_only_smolvlm_is_not_asked_and_a_later_run_reads_what_was_left(

@@ -106,6 +106,26 @@ def test_a_last_line_that_ends_in_a_number_is_no_running_foot_unless_it_repeats(
     assert all(len(texts) == 1 for texts in bound(ending, ending, ending))
 
 
+def test_a_watermark_is_given_once():
+    page = page_of(*prose(300), ("VOID", 200, 500, {"size": 80, "angle": 320}))
+    assert ["VOID" in texts for texts in bound(page, page, page, page)] == [True, False, False, False]
+
+
+def test_two_columns_of_contents_are_read_one_after_the_other():
+    def entries(x, top, step, first):
+        for n in range(12):
+            yield from [
+                (f"How to moor boat {first + n}", x, top + step * n),
+                (str(n + 1), x + 200, top + step * n),
+            ]
+
+    left, right = lay_out(page_of(*entries(50, 200, 14, 100), *entries(300, 200, 17, 200)))
+    assert (left.rows()[11], right.rows()[0]) == (
+        ["How to moor boat 111", "12"],
+        ["How to moor boat 200", "1"],
+    )
+
+
 def test_a_formula_at_the_foot_keeps_its_number_and_a_sum_its_limits():
     math, small = {"math": True}, {"math": True, "size": 7}
     runs = [("y =", 150, 750, math), ("n", 168, 738, small), ("∑", 168, 750, math), ("i=1", 165, 762, small)]

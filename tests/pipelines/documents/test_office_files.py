@@ -74,7 +74,11 @@ def write_page(path, url):
     <p hidden>9356</p>
     <p>See <a href="https://example.com/a">the list</a>, <a href="javascript:go()">not this</a>.</p>
     <ol><li>One<ul><li>Inner</ul><li>Two</ol><pre>x = 1</pre>
-    <img src="{inline}"><img src="{url}"><img src="{path.parent}/.private.png"><img src=".private.png">"""
+    <p>Paid <input type=checkbox checked> <b>in</b> <i>full</i>
+    <details><summary>Why</summary>Because</details>
+    <ul><li>Ask<details><summary>How</summary>So</details></ul>
+    <p><img src="{inline}"><h2>More</h2>
+    <img src="{url}"><img src="{path.parent}/.private.png"><img src=".private.png">"""
     path.write_bytes(html.encode("cp1252"))
 
 
@@ -130,6 +134,7 @@ def test_html_is_read_and_nothing_is_fetched(done):
     text = results["page"].path.read_text()
     assert text.startswith("Before the café\n\n# Title\n\nSee [the list](https://example.com/a), not this.\n")
     assert "1. One\n   - Inner\n2. Two\n\n```\nx = 1\n```" in text and "9356" not in text
+    assert "Paid ☒ **in** *full*\n\nWhy\n\nBecause\n\n- Ask How So\n" in text
     assert text.count("![Image]") == 1 and not fetched
 
 

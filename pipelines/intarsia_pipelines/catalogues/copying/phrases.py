@@ -8,6 +8,7 @@ from typing import cast
 
 from intarsia_media.words import Box, PageWords
 from intarsia_pipelines.catalogues.printed import is_month
+from intarsia_pipelines.documents.layout.chunks import chunks_of
 from intarsia_pipelines.documents.layout.lines import (
     Run,
     Token,
@@ -20,7 +21,6 @@ from intarsia_pipelines.documents.layout.lines import (
     tokens_of,
     usual_size,
 )
-from intarsia_pipelines.documents.layout.tables import chunks_of
 
 LABEL_WORDS = 5
 _NEAR_LINES = 5  # that are searched for a phrase's neighbours

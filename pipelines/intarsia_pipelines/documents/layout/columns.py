@@ -19,7 +19,7 @@ from intarsia_pipelines.documents.layout.lines import (
     tokens_of,
 )
 
-LEAST_GUTTER = 0.7  # ems
+LEAST_GUTTER, TIGHT_GUTTER = 0.7, 0.1  # ems
 MAX_TRIES = 40  # gutters of one part, tallest first
 
 
@@ -36,12 +36,18 @@ class _Slab:
 Judge = Callable[[list[Item], list[Item]], bool]
 
 
-def cut(items: Sequence[Item], em: float, judge: Judge) -> list[list[Item]]:
+def prose_columns(items: Sequence[Item], em: float) -> list[list[Item]]:
+    return tight_columns(items, em) or cut(items, em, _are_columns_of_prose)
+
+
+def tight_columns(items: Sequence[Item], em: float) -> list[list[Item]]:
+    return cut(items, em, _are_tight_columns, TIGHT_GUTTER)
+
+
+def cut(items: Sequence[Item], em: float, judge: Judge, least: float = LEAST_GUTTER) -> list[list[Item]]:
     """At the tallest gutter whose sides `judge` takes for columns. Nothing, if there is none."""
-    slabs = _slabs(items, LEAST_GUTTER * em)
-    for x, start, end in sorted(_gutters(slabs, LEAST_GUTTER * em), key=lambda g: -_height(slabs, *g))[
-        :MAX_TRIES
-    ]:
+    slabs = _slabs(items, least * em)
+    for x, start, end in sorted(_gutters(slabs, least * em), key=lambda g: -_height(slabs, *g))[:MAX_TRIES]:
         start, end = _trimmed(slabs, x, start, end)
         inside = _items(slabs[start:end])
         left, right = _sides(inside, x)
@@ -63,10 +69,22 @@ def _sides(items: list[Item], x: float) -> tuple[list[Item], list[Item]]:
     return [item for item in items if item.left < x], [item for item in items if item.left >= x]
 
 
-def are_columns_of_prose(left: list[Item], right: list[Item]) -> bool:
+def _are_tight_columns(left: list[Item], right: list[Item]) -> bool:
+    """With a gutter no wider than a space, only the order of writing shows them."""
+    runs = _runs(left)
+    if not runs or around(right).left - around(left).right > LEAST_GUTTER * runs[0].size:
+        return False
+    prose = (_prose(lines_of(_runs(side))) for side in (left, right))
+    return _turns(left, right) == 1 and all(side and _flows(side) for side in prose)
+
+
+def _are_columns_of_prose(left: list[Item], right: list[Item]) -> bool:
     lines = lines_of(_runs(left)), lines_of(_runs(right))
     near = [line.split(1.5)[-1] for line in lines[0]], [line.split(1.5)[0] for line in lines[1]]
     prose = [_prose(side) for side in near]
+    is_wordy = all(sum(line.num_words > 2 for line in side) > max(8, len(side) / 2) for side in lines)
+    if is_wordy and _turns(left, right) == 1 and _aligned_share(*lines) < 0.8:  # such as a list of contents
+        return True
     if not any(prose) or _are_markers(lines[0]) or _are_markers(lines[1]):
         return False
     if not all(lines):  # a figure or a table beside the text
@@ -95,6 +113,8 @@ def stand_apart(left: list[Item], right: list[Item]) -> bool:
     em = max(line.size for side in lines for line in side[:1])
     if around(right).left - around(left).right < 1.5 * em or _are_values(*lines):
         return False
+    if _is_justified(*lines):
+        return False
     turns = _turns(left, right)
     return _aligned_share(*lines) < 0.7 or turns is None or turns <= 1
 
@@ -110,6 +130,18 @@ def are_unrelated(left: list[Item], right: list[Item]) -> bool:
     if turns is None:
         return aligned < 0.4 and not _are_numbers(runs[0]) and not _are_numbers(runs[1])
     return aligned < 0.5 and turns <= 2 and not _are_numbers(runs[1])
+
+
+def _is_justified(left: list[Run], right: list[Run]) -> bool:
+    """Whether the right side is only the last words of narrow lines, whose spaces were stretched."""
+    ends = {token.order: token for token in tokens_of(left)}
+    return all(
+        line.num_words < 3
+        and (before := ends.get(line.tokens[0].order - 1)) is not None
+        and before.word.line == line.tokens[0].word.line
+        and (before.text[-1] == "," or (line.text[0].islower() and before.text[-1] != ":"))
+        for line in right
+    )
 
 
 def _are_numbers(runs: list[Run]) -> bool:
@@ -192,8 +224,9 @@ def _new_section(slabs: list[_Slab], x: float, start: int, end: int, em: float) 
             if above and below and any(_is_two_sided(slab, x) for slab in slabs[start:at]):
                 is_wide = slabs[at].top - slabs[at - 1].bottom > 2.5 * em
                 # But for a stray word or two, such as a stamp that was written first.
-                last = max(token.order for token in above)
-                is_later = sum(token.order < last for token in below) <= len(below) / 20
+                last, written = max(token.order for token in above), {token.order for token in above}
+                early = [token.order for token in below if token.order < last]
+                is_later = len(early) <= len(below) / 20 and not any(each - 1 in written for each in early)
                 if is_later and (is_wide or not is_scanned(above)):
                     return at
     return 0

@@ -7,6 +7,7 @@ from itertools import pairwise
 
 from intarsia_media.words import Box, Fill
 from intarsia_pipelines.documents.blocks import Block
+from intarsia_pipelines.documents.layout.chunks import chunks_of
 from intarsia_pipelines.documents.layout.lines import (
     Run,
     Token,
@@ -17,7 +18,7 @@ from intarsia_pipelines.documents.layout.lines import (
     tokens_of,
 )
 from intarsia_pipelines.documents.layout.paragraphs import Style
-from intarsia_pipelines.documents.layout.tables import Place, chunks_of, table_block, unruled_table
+from intarsia_pipelines.documents.layout.tables import Place, table_block, unruled_table
 
 TOUCH = 2.5  # points: rules that come this near meet
 MAX_RULES = 1500  # once joined; more are a drawing

@@ -57,6 +57,10 @@ class Marks:
         # Those that are left may be a table's.
         self.rules = [rule for rule in rules if not (rule.width > rule.height and self._explain(rule))]
         self._add_bullets(boxes)
+        small = [box for box in (*page.drawings, *page.pictures) if 3 < max(box.width, box.height) < 20]
+        self.signs = [
+            box for box in small if not any(is_within(box, each) for each in boxes)
+        ]  # of no known sense
         self.has_unknown_markers = self._guess_markers()
         self._drop_leaders()
         self._lower_initials()

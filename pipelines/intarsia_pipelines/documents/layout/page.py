@@ -9,6 +9,7 @@ from statistics import mode
 from intarsia_media.words import Box, PageWords
 from intarsia_pipelines.documents.blocks import Block, Span
 from intarsia_pipelines.documents.layout import columns, grids, tables
+from intarsia_pipelines.documents.layout.chunks import chunks_in, chunks_of
 from intarsia_pipelines.documents.layout.formulas import formula_block, tall_formulas
 from intarsia_pipelines.documents.layout.lines import (
     Item,
@@ -28,6 +29,7 @@ from intarsia_pipelines.documents.layout.lines import (
 from intarsia_pipelines.documents.layout.margins import take_margins
 from intarsia_pipelines.documents.layout.marks import Marks
 from intarsia_pipelines.documents.layout.paragraphs import SENTENCE_END, Column, Style, code_block, is_listing
+from intarsia_pipelines.documents.layout.signs import add_signs
 from intarsia_pipelines.documents.layout.spans import Speller, merged
 from intarsia_pipelines.documents.layout.tags import Tags
 
@@ -46,6 +48,7 @@ class Layout:
         self._page = page
         marks = Marks(page)
         self.tokens, self.has_unknown_markers = marks.tokens, marks.has_unknown_markers
+        self.signs = marks.signs
         self._tags = Tags(page.structure, self.tokens)
         self.style = Style(
             usual_size(self.tokens),
@@ -94,6 +97,8 @@ class Layout:
                 item
             )
         blocks = self._mended([block for at in sorted(parts) for block in self.arrange(parts[at])])
+        for table in (block for block in blocks if block.kind == "table"):
+            add_signs(table, self.signs)
         return [*top, *self._in_tagged_order(blocks), *self._asides(turned), *bottom]
 
     def lines(self) -> list[Run]:
@@ -104,7 +109,7 @@ class Layout:
         """The blocks of a part of the page."""
         if not items:
             return []
-        if depth < MAX_DEPTH and (parts := columns.cut(items, self.style.em, columns.are_columns_of_prose)):
+        if depth < MAX_DEPTH and (parts := columns.prose_columns(items, self.style.em)):
             return [block for part in parts for block in self.arrange(part, depth + 1)]
         runs, box = [item for item in items if isinstance(item, Run)], around(items)
         edges = (around(runs).left, around(runs).right) if runs else (box.left, box.right)
@@ -141,11 +146,14 @@ class Layout:
         own = set(tokens_of(section))
         held = [piece for piece in pieces if piece.tokens[0] in own]
         is_open = depth < MAX_DEPTH and len(held) > len(section)
-        parts = columns.cut(held, self.style.em, columns.are_unrelated) if is_open else []
+        if not is_open:
+            return []
+        em = self.style.em
+        parts = columns.tight_columns(held, em) or columns.cut(held, em, columns.are_unrelated)
         return [block for part in parts for block in self.arrange(part, depth + 1)]
 
     def _tables_and_text(self, lines: list[Run], edges: tuple[float, float], depth: int) -> Iterator[Block]:
-        chunks = [tables.chunks_of(line, self._rules) for line in lines]
+        chunks = chunks_in(lines, self._rules)
         done = at = 0
         while at < len(lines):
             end = tables.table_at(lines, chunks, at)
@@ -169,7 +177,7 @@ class Layout:
         plain: list[Run] = []
         for section in columns.sections_of(lines, 1.5) if lines else ():
             pieces = [piece for line in section for piece in self._pieces(line)]
-            is_split = any(len(tables.chunks_of(line, (), 1.5)) > 1 for line in section)
+            is_split = any(len(chunks_of(line, (), 1.5)) > 1 for line in section)
             is_text = share(tokens_of(section), "monospace") < 0.9 or self.style.is_typed
             parts = (
                 columns.cut(pieces, self.style.em, columns.stand_apart)
@@ -178,7 +186,7 @@ class Layout:
             )
             table = None
             if is_split and not parts:
-                chunks = [tables.chunks_of(line, self._rules) for line in section]
+                chunks = chunks_in(section, self._rules)
                 table = self._table(section) if tables.table_at(section, chunks, 0) == len(section) else None
             if parts or table:
                 yield from Column(plain, self.style, edges).blocks()
@@ -330,4 +338,7 @@ def _heads_columns(line: Run, below: list[Run]) -> bool:
 
 
 def _has_two_texts(line: Run) -> bool:
-    return sum(part.num_words > 3 for part in tables.chunks_of(line, (), 2)) > 1
+    """They stand far apart, or were written at different times."""
+    written = groupby(line.tokens, key=lambda token: token.word.line if token.word.source == "layer" else 0)
+    ways = chunks_of(line, (), 2), [Run(tokens) for _, tokens in written]
+    return any(sum(part.num_words > 3 for part in parts) > 1 for parts in ways)

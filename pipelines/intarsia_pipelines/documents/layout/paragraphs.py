@@ -222,7 +222,8 @@ class Column:
             return "heading"
         if role == "Caption" or CAPTION.match(text):
             return "caption"
-        has_bullet = paragraph.marker and paragraph.marker.text in BULLETS + BOXES
+        marker = paragraph.marker.text if paragraph.marker else ""
+        has_bullet = marker and (marker in BULLETS + BOXES or (marker.islower() and text.islower()))
         if not has_bullet and role != "LI" and self._is_heading(lines, text):
             return "heading"
         if paragraph.marker or (role == "LI" and text[0] != "*"):

@@ -32,6 +32,8 @@ def rows_of(lines: Sequence[Line], rules: Sequence[Box]) -> list[list[Line]]:
     ruled = [is_ruled(above.run, below.run, rules) for above, below in pairwise(lines)]
     most = max(len(line.parts) for line in lines)
     are_full = [len(line.parts) > max(1, 0.6 * most) and min(line.columns) == 0 for line in lines]
+    for at, (above, line) in enumerate(pairwise(lines), 1):  # a wrapped cell is written before its neighbour
+        are_full[at] &= bool(line.amounts) or not _was_begun_before(line.run, above.run)
     before_full = [gap for gap, is_full in zip(gaps, are_full[1:], strict=True) if is_full]
     before_full = [gap for gap in before_full if gap > 0]  # or else it stands beside a cell of two lines
     row_gap = median(before_full[1:] or before_full or gaps or [0])
@@ -53,6 +55,10 @@ def rows_of(lines: Sequence[Line], rules: Sequence[Box]) -> list[list[Line]]:
             rows.append([])
         rows[-1].append(line)
     return rows
+
+
+def _was_begun_before(line: Run, above: Run) -> bool:
+    return min(token.order for token in line.tokens) < max(token.order for token in above.tokens)
 
 
 def is_ruled(above: Run | Box, below: Run | Box, rules: Sequence[Box]) -> bool:

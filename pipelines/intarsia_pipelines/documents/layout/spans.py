@@ -124,5 +124,5 @@ def _style(token: Token, line: Run) -> str:
         + CODE * word.monospace
         + shift_of(token, line)
         + STRUCK * token.struck
-        + UNSURE * (word.confidence < SURE)
+        + UNSURE * (word.confidence < SURE or (token.struck and word.source == "ocr"))  # it may be a smear
     )

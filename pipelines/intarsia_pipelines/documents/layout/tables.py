@@ -1,6 +1,5 @@
 """Tables whose columns show only in how their words line up."""
 
-import re
 from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,12 +7,11 @@ from itertools import pairwise
 
 from intarsia_media.words import Box
 from intarsia_pipelines.documents.blocks import BOLD, CODE, Block, Cell
+from intarsia_pipelines.documents.layout.chunks import SECTION_NUMBER, chunks_in
 from intarsia_pipelines.documents.layout.lines import (
-    CURRENCY,
     Run,
     Token,
     around,
-    gap_between,
     is_marker,
     is_number,
     is_rtl,
@@ -23,8 +21,6 @@ from intarsia_pipelines.documents.layout.lines import (
 )
 from intarsia_pipelines.documents.layout.paragraphs import CAPTION, Style
 from intarsia_pipelines.documents.layout.rows import Line, count_header_rows, rows_of
-
-_SECTION_NUMBER = re.compile(r"(?:\d{1,2}|[A-Z])(?:\.\d{1,2})*\.?")
 
 
 @dataclass
@@ -45,38 +41,6 @@ class Place:
     lines: list[Run]
     height: int = 1
     width: int = 1
-
-
-def chunks_of(line: Run, rules: Sequence[Box], ems: float = 0.9) -> list[Run]:
-    """The line's parts that could be cells."""
-    tokens, y = line.tokens, (line.top + line.bottom) / 2
-    gaps = [gap_between(before, token) / line.size for before, token in pairwise(tokens)]
-    if not gaps or max(gaps) < 0.4:
-        return [line]
-    spaces = sorted(gap for gap in gaps if gap > 0.15)
-    if (
-        len(spaces) > 1
-        and spaces[len(spaces) // 4] < 2
-        and sum(t.text.islower() for t in tokens) > len(tokens) / 2
-    ):
-        ems = max(ems, 1.6 * spaces[len(spaces) // 4])  # justified prose has wide spaces, but even ones
-    walls = [rule.left for rule in rules if rule.height > rule.width and rule.top < y < rule.bottom]
-    groups = [[tokens[0]]]
-    for (before, token), gap in zip(pairwise(tokens), gaps, strict=True):
-        is_one_line = before.word.source == "ocr" and before.word.line == token.word.line
-        is_apart = gap > ems + 0.6 * is_one_line or (
-            gap > 0.45 and is_number(before.text) and is_number(token.text)
-        )
-        is_prefix = len(groups[-1]) == 1 and (
-            (bool(CURRENCY.fullmatch(before.text)) and (is_number(token.text) or token.text in "—–-"))
-            or (len(groups) == 1 and is_marker(before.text) and gap < 3 and not is_number(token.text))
-        )
-        is_sign = bool(CURRENCY.fullmatch(token.text)) and token is not tokens[-1] and gap > 0.45
-        is_walled = any(before.right - 1 < x < token.left + 1 for x in walls) and gap > 0.2
-        if is_walled or token.word.angle or ((is_apart or is_sign) and not is_prefix):
-            groups.append([])
-        groups[-1].append(token)
-    return list(map(Run, groups))
 
 
 def table_at(lines: Sequence[Run], chunks: Sequence[list[Run]], start: int) -> int:
@@ -135,7 +99,7 @@ def _resumes(chunks: Sequence[list[Run]], at: int, fullest: list[Run]) -> bool:
 
 def unruled_table(lines: Sequence[Run], rules: Sequence[Box], style: Style) -> Block | None:
     """None, if they have no columns."""
-    chunks = [chunks_of(line, rules) for line in lines]
+    chunks = chunks_in(lines, rules)
     strips = _strips(chunks)
     if len(strips) < 2 or _is_loose_prose(chunks):
         return None
@@ -190,7 +154,7 @@ def is_convincing(table: Block, tokens: Sequence[Token]) -> bool:
     if all(len(row[0]) == 1 and is_marker(row[0]) and len(row) == 2 for row in rows):
         return False
     if len(full) < 2 or (
-        all(_SECTION_NUMBER.fullmatch(row[0]) and len(row) == 2 for row in rows) and len(rows) < 3
+        all(SECTION_NUMBER.fullmatch(row[0]) and len(row) == 2 for row in rows) and len(rows) < 3
     ):
         return False
     has_amounts = any(
@@ -289,11 +253,8 @@ def _placed(parts: list[Run], strips: list[_Strip]) -> list[tuple[int, int, Run]
         part = waiting.pop()
         met = [index for index, strip in enumerate(strips) if _shared(strip, part) > 0]
         met = met or [max(range(len(strips)), key=lambda index: _shared(strips[index], part))]
-        if (
-            len(met) > 1
-            and len(parts) > max(1, len(strips) / 4)
-            and (at := _seam(part, strips[met[0]], strips[met[1]]))
-        ):
+        seams = (_seam(part, strips[one], strips[other]) for one, other in pairwise(met))
+        if len(parts) > max(1, len(strips) / 4) and (at := next(filter(None, seams), 0)):
             waiting += [Run(part.tokens[at:]), Run(part.tokens[:at])]
         else:
             placed.append((met[0], met[-1], part))

@@ -17,6 +17,7 @@ from intarsia_pipelines.documents.blocks import Block, Span, marked
 from intarsia_pipelines.documents.copying import LAYOUT_DOUBT
 from intarsia_pipelines.documents.layout.lines import is_within
 from intarsia_pipelines.documents.layout.page import Layout
+from intarsia_pipelines.documents.layout.signs import add_signs
 from intarsia_pipelines.documents.model import checks, doctags, placing
 from intarsia_pipelines.documents.model.pages import Page
 from intarsia_pipelines.documents.model.recovery import Attempt
@@ -67,6 +68,8 @@ class HardParts:
         )
         tokens = [token for token in layout.tokens if is_within(token, block.box)]
         table = await asyncio.to_thread(placing.placed_table, answer, tokens, layout.style)
+        if table:
+            add_signs(table, layout.signs)
         return [table or replace(block, hard=False)]
 
     async def _in_order(self, layout: Layout) -> list[Block]:

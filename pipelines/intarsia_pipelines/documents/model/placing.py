@@ -9,13 +9,23 @@ from intarsia_media.words import Box, PageWords
 from intarsia_pipelines.documents.blocks import Block
 from intarsia_pipelines.documents.copying import has_the_words, noting_doubts
 from intarsia_pipelines.documents.layout.grids import compacted
-from intarsia_pipelines.documents.layout.lines import Token, is_within, lines_of, pieces_of
+from intarsia_pipelines.documents.layout.lines import (
+    CURRENCY,
+    Token,
+    are_level,
+    is_number,
+    is_within,
+    lines_of,
+    pieces_of,
+)
 from intarsia_pipelines.documents.layout.page import Layout
 from intarsia_pipelines.documents.layout.paragraphs import Style
 from intarsia_pipelines.documents.layout.tables import Place, table_block
 from intarsia_pipelines.documents.model import doctags
 
 AGREEMENT = 0.9  # of the words: so many must stand where the model says
+DISAGREEMENT = "the model put some of this table's words in other cells than the page does"
+_STYLE = re.compile("</?(?:[biu]|su[bp]|br)>")
 _CELL = re.compile(r"<([felux]cel|ched|rhed|srow)>([^<]*)")
 
 Spot = tuple[int, int]  # a row and a column
@@ -43,11 +53,16 @@ def placed_table(answer: str, tokens: Sequence[Token], style: Style) -> Block | 
         return None
     held: dict[Spot, list[Token]] = defaultdict(list)
     num_agreed = 0
-    for token in tokens:
-        spot = _nearest(rows, token.top, token.bottom), _nearest(columns, token.left, token.right)
+    for token, following in zip(tokens, [*tokens[1:], tokens[-1]], strict=True):
+        is_sign = CURRENCY.fullmatch(token.text) and are_level(token, following) and is_number(following.text)
+        beside = following if is_sign else token
+        spot = _nearest(rows, token.top, token.bottom), _nearest(columns, beside.left, beside.right)
         owner = owners.get(spot, spot)
         held[owner].append(token)
-        num_agreed += token.text in texts.get(owner, "") or not spots[token.text]  # which it misread
+        is_written = token.text in texts.get(owner, "")
+        if not is_written and not any(top < token.bottom and token.top < end for top, end in rows[spot[0]]):
+            return None  # the model skipped a row, whose words would join the nearest
+        num_agreed += is_written or not spots[token.text]  # which it misread
     is_ordered = sorted(rows) == sorted(rows, key=lambda row: median(top for top, _ in rows[row]))
     if (
         not is_ordered
@@ -59,7 +74,9 @@ def placed_table(answer: str, tokens: Sequence[Token], style: Style) -> Block | 
         Place(*spot, lines_of(pieces_of(own)), heights[spot] or 1, widths[spot] or 1)
         for spot, own in held.items()
     ]
-    return table_block(compacted(places), num_header, style)
+    table = table_block(compacted(places), num_header, style)
+    table.doubt = DISAGREEMENT * (num_agreed < len(tokens))
+    return table
 
 
 def placed_page(answer: str, page: PageWords, layout: Layout) -> list[Block]:
@@ -87,7 +104,7 @@ def _nearest(spans: dict[int, list[tuple[float, float]]], start: float, end: flo
 
 def _grid(answer: str) -> tuple[dict[Spot, str], dict[Spot, Spot], int]:
     """From OTSL or Markdown: each cell's text, the cell that covers each spot, and the header's rows."""
-    rows = [_CELL.findall(row) for row in answer.split(doctags.ROW_END)]
+    rows = [_CELL.findall(row) for row in _STYLE.sub("", answer).split(doctags.ROW_END)]
     if not any(rows):
         lines = (line.strip() for line in answer.splitlines() if line.strip().startswith("|"))
         texts = [line.strip("|").split("|") for line in lines if line.strip("|:- ")]

@@ -22,6 +22,7 @@ from docling_core.types.doc.document import (
 from intarsia_pipelines.documents import blocks as styles
 from intarsia_pipelines.documents.blocks import Block, Cell, Span
 from intarsia_pipelines.documents.docling_blocks import item_blocks
+from intarsia_pipelines.documents.layout.spans import merged
 from intarsia_pipelines.documents.output.sheets import NOWHERE
 
 _PICTURE_SIDE = 2048  # pixels
@@ -90,7 +91,7 @@ class _Walk:
         texts = [node for node in nodes if isinstance(node, TextItem) and node.self_ref not in self._shown]
         texts = [node for node in texts if not node.children and node.content_layer != ContentLayer.INVISIBLE]
         self._shown.update(node.self_ref for node in texts)
-        return list(map(_span, texts))
+        return merged([part for text in texts for part in _with_plain_edges(_span(text))])
 
     def _floating(self, item: FloatingItem) -> Iterator[Block]:
         for caption in item.captions:
@@ -133,6 +134,17 @@ def _span(item: TextItem) -> Span:
         style += _SCRIPTS.get(shape.script.value, "")
     text = f"${item.text}$" if item.label.value == "formula" else item.text
     return Span(text, style, str(item.hyperlink or ""))
+
+
+def _with_plain_edges(span: Span) -> list[Span]:
+    """Markdown cannot end a style with a space."""
+    start, end = len(span.text) - len(span.text.lstrip()), len(span.text.rstrip())
+    parts = [
+        Span(span.text[:start]),
+        span._replace(text=span.text[start:end]),
+        Span(span.text[max(start, end) :]),
+    ]
+    return [part for part in parts if part.text]
 
 
 def _in_its_layer(block: Block, node: NodeItem) -> Block:

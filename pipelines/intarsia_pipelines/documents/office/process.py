@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from intarsia.errors import ImageError
 from intarsia_media.confinement import confine, end_in, reply
+from intarsia_pipelines.documents.office.markup import mend
 
 _MAX_UNPACKED, _MAX_PARTS = 512 * 2**20, 10_000
 _COMPOUND_FILE = bytes.fromhex("d0cf11e0a1b11ae1")
@@ -73,6 +74,8 @@ def _read(path: Path, kind: _Kind, num_pages: int) -> list[str]:
     if not opened.valid:
         raise ImageError(f"the {kind.format.upper()} file is damaged, cut short or empty")
     reader: Any = opened._backend
+    if kind is _HTML:
+        mend(reader.soup)
     readings = list(map(Reading, pages_of(reader.convert(), max(num_pages, 1))))
     if kind.format == "xlsx" and _has_unsaved_values(path):
         readings[0].doubt = "the workbook has formulas with no saved value; save it in a spreadsheet program"

@@ -12,6 +12,7 @@ from intarsia_pipelines.documents.reading import SECOND_TRY, TEXT_LAYER, Reading
 
 NEIGHBOURS = 2  # pages on each side, since a book's left and right pages have heads of their own
 MAX_LEVEL = 6
+WATERMARK = 24  # points: no running head is so large
 NOWHERE = Box(0, 0, 0, 0)
 _SOURCE_NOTES = {
     SECOND_TRY: "What follows is from a second try.",
@@ -110,8 +111,10 @@ class Binder:
 
     def _next(self) -> Sheet:
         sheet = self._waiting.popleft()
-        others = [each for other in (*self._done, *self._waiting) for each in other.margin_texts]
         for block in sheet.blocks:
+            # A watermark such as VOID bears on the sense, so it is given where it first appears.
+            near = self._done if block.size > WATERMARK else (*self._done, *self._waiting)
+            others = (each for other in near for each in other.margin_texts)
             text = _without_number(block) if block.marginal else None
             if any(
                 text == other and abs(top - block.box.top) < 0.02 * sheet.size[1] for other, top in others
