@@ -18,6 +18,7 @@ from intarsia.v1.common_pb2 import ImageSource
 from intarsia.v1.vision_pb2 import EmbedInput, VectorInput, VectorsRequest
 from testbed import embedder_oracle
 from testbed.embedder_oracle import cosines
+from testbed.tiny_models import tiny_checkpoint
 from tests.cli.commands import SAMPLE, run, the_one_line
 from tests.cli.test_several_models import processes, serving
 from tests.gateway.calls import (
@@ -275,3 +276,25 @@ def test_an_embedder_alone_answers_to_a_placeholder_and_says_that_it_cannot_chat
         assert reply.json()["model"] == server.texts
         error_of(alone.http.post(EMBEDDINGS, json={"model": "nomic-embed-text", "input": "cat"}), 404)
         assert "needs a chat model" in error_of(alone.http.post(CHAT, json=chat()), 400)["message"]
+
+
+def test_embedders_that_are_decoders_load_on_demand_too(tmp_path):
+    texts, both = (str(tiny_checkpoint(family)) for family in ("qwen3_embedding", "qwen3_vl_embedding"))
+    with serving(tmp_path, texts, both, threads=1) as server, openai_client(server) as client:
+        assert not server.children("worker")
+        reply = client.embeddings.create(model=texts, input=TEXTS)
+        assert cosines(vectors_of(reply), oracle(texts).texts(TEXTS)).min() > NEAR
+        assert server.children("worker") == processes(server, texts) and not server.children("vision")
+        refusal = error_of(server.http.post(CHAT, json=chat(model=both)), 400)
+        assert "is an embedder" in refusal["message"]
+        urls = [data_url(file_of(picture(seed))) for seed in (1, 2, 1)]
+        one, other, again = vectors_of(
+            client.embeddings.create(model=both, input=urls, extra_body={"modality": "image"})
+        )
+        assert (one == again).all() and (one != other).any()
+        (folder := tmp_path / "in").mkdir()
+        for seed in (1, 2):
+            picture(seed).save(folder / f"{seed}.png")
+        flags = ["--server", server.base_url, "--data-dir", tmp_path / "data"]
+        found = run("search", "--like", folder / "2.png", folder, *flags)
+        assert found.stdout.split()[:2] == ["1.000", str(folder / "2.png")], found.stderr

@@ -1,6 +1,7 @@
 """Copies a row's printed fields from its words, and asks the model about the others."""
 
 import asyncio
+import logging
 from collections.abc import Iterable
 from functools import partial
 
@@ -17,6 +18,8 @@ from intarsia_pipelines.runs.blocking import Emit
 from intarsia_pipelines.runs.feeder import MAX_DELAY, TRIES, Feeder
 from intarsia_pipelines.runs.fleets import Queue
 from intarsia_pipelines.runs.journal import Answer, Entry, Journal
+
+log = logging.getLogger(__name__)
 
 GROUP_BYTES = 32 * 2**20  # each job carries the file, and a group is sent in one piece
 
@@ -57,6 +60,9 @@ class FieldFeeder(Feeder):
                 await self._copy(entry, sight)
         except InvalidRequest as error:
             return self._fail(entry, error)
+        except (ArithmeticError, LookupError, ValueError):  # no page, however odd, may end a run
+            log.debug("cannot copy from %s", entry.row.image, exc_info=True)
+            return self._fail(entry, InvalidRequest("its words could not be laid out; try --one-answer"))
         is_plain_photo = sight.is_plain_photo
         del sight  # a window of rows must not hold their words
         for attempt in range(1, TRIES + 1):

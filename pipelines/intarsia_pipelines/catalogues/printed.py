@@ -16,6 +16,7 @@ _MONTHS = ["january", "february", "march", "april", "may", "june", "july", "augu
 _MONTHS += ["november", "december"]
 _WITHOUT_MONTH_NAMES = ("en", "ja", "zh", "ko")
 _FIRST_YEAR = 1000
+_MOST_DIGITS = 300  # that a float has room for
 
 _SIGNS = "-−–"
 _CURRENCY = "$€£¥₹₩₽₺"
@@ -58,7 +59,7 @@ class Conventions:
         for mark in ".,":
             if digits := _without_groups(match["digits"], mark):
                 digits += match["power"] or ""
-                value = int(digits) if digits.isdecimal() else float(digits)
+                value = int(digits) if digits.isdecimal() and len(digits) < _MOST_DIGITS else float(digits)
                 if math.isfinite(value) and not (is_whole and value % 1):
                     readings[mark] = (int(value) if is_whole else value) * (-1 if is_negative else 1)
         # Against the user's word, only the like of 12.50 is plain. 1,941,473 may be a misread 1.941,47.

@@ -13,9 +13,9 @@ from PIL import Image
 from intarsia.errors import ConfigError
 from intarsia.jobs.results import Choice
 from intarsia_media.page_reader import PageReader
-from intarsia_media.words import Box, PageWords
+from intarsia_media.words import Box, PageWords, Word
 from intarsia_pipelines.catalogues.copying.copier import Copier
-from intarsia_pipelines.catalogues.copying.document import read_document
+from intarsia_pipelines.catalogues.copying.document import Document, read_document
 from intarsia_pipelines.catalogues.copying.finder import Finder
 from intarsia_pipelines.catalogues.copying.grid import Grid, Line
 from intarsia_pipelines.catalogues.copying.habits import habits_of
@@ -244,3 +244,43 @@ async def test_a_model_that_cannot_tell_a_sum_from_its_part_has_no_say():
 
     [field] = fields_of({"properties": {"total": NUMBER}})
     assert (await intent_of(Contrary(), field)).whole == 0.5
+
+
+async def test_a_span_closes_its_bracket(document_of):
+    document = await document_of("Desk (oak ) and Lamp (red), too")
+    assert {"Desk (oak )", "Lamp (red)"} <= {span.text for span in document.spans["text"]}
+
+
+@pytest.mark.parametrize("seed", range(4))
+async def test_no_page_of_odd_words_breaks_the_rules(seed):
+    rng = random.Random(seed)
+    marks = [*"()[]:;,.-#|%€*'/·：\xa0", "a(b", "n°1", "1,50", "-3.00", "1.234", "9" * 400, "٣,٥٠", "²", "ß"]
+    odd = [*marks, "Sum", "Code:", "Inc.", "1/2/03", "31.02.2020", "May", "12:30", "0.00", "a@b.cd", "日"]
+    fields = fields_of(
+        {"properties": {"code": TEXT, "sum": NUMBER, "the_day": DATE, "at": TEXT | {"format": "date-time"}}}
+    )
+    for _ in range(15):
+        words = []
+        for line in range(rng.randrange(12)):
+            left, top = rng.choice([10, 10, 200]), 13 * line
+            for text in rng.choices(odd, k=rng.randrange(7)):
+                words.append(Word(text, Box(left, top, left + 20, top + 10), top + 8, 10, line))
+                left += rng.choice([20, 23, 23, 90])
+        document = Document([PageWords(1, 600, 600, "sound", words)])
+        finder = Finder(document, Indifferent(), Glossary(), document.abridged(100))
+        found = await finder.find(fields, [Intent(sender=1), Intent(whole=1), Intent(), Intent()])
+        assert all(each.value is None or (0 <= each.probability <= 1 and each.box) for each in found)
+        assert (items := await list_of(document)).value or items.note
+
+
+def test_a_page_that_breaks_the_rules_fails_alone(batch, tmp_path, monkeypatch):
+    async def read(reader, data, *more):
+        return await read_document(reader, data, *more) if data == sound else [][0]
+
+    monkeypatch.setattr(f"{Copier.__module__}.read_document", read)
+    (tmp_path / "a.pdf").write_bytes(form_pdf("Odd"))
+    (tmp_path / "b.pdf").write_bytes(sound := form_pdf("Signed on: 22-9-2022"))
+    schema = json.dumps({"properties": {"signed_on": DATE}})
+    assert batch(tmp_path, out := tmp_path / "o.jsonl", schema=schema) == 3
+    odd, other = records(out)
+    assert "could not be laid out" in odd["error"] and (other["error"], other["signed_on_page"]) == (None, 1)

@@ -41,6 +41,7 @@ _LONGEST_PREFIX = 5
 _CODE_AFTER = re.compile(r"[-/_]\w|[^\W\d]{4}|[^\W\d]+\d", re.ASCII)
 # "Nr.12" and "n°12" are two words each.
 _WORD = re.compile(r"[^\W\d]{1,4}[.°º](?=\w*\d)|[^\s:：#|·•]+(?:(?<=\d):\d[^\s|]*|://\S+)?")
+_FULL_STOP = re.compile(r"(?:(?<=\d)|(?<=\w{5}))\.$")  # a sentence's, and not that of "Inc."
 _EDGES = ",;()[]\"'“”*"
 
 
@@ -189,10 +190,9 @@ def _parts(phrase: Phrase) -> Iterator[Span]:
         for end in sorted(ends):
             whole = phrase.text[first.start() : end]
             text = whole.strip(_EDGES + " -–")
-            text += ")" * (text.count("(") > text.count(")") and whole.rstrip(",;").endswith(")"))
-            text = re.sub(
-                r"(?:(?<=\d)|(?<=\w{5}))\.$", "", text
-            )  # a sentence's full stop, and not that of "Inc."
+            if text.count("(") > text.count(")"):
+                text += "".join(re.findall(r"^[^)]*\)", whole.partition(text)[2]))
+            text = _FULL_STOP.sub("", text)
             if any(map(str.isalnum, text)) and ": " not in text:
                 start = first.start() + whole.index(text)
                 found[start, text] = Span(phrase, start, start + len(text), text)
