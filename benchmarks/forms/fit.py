@@ -69,6 +69,7 @@ def fitted(cases):
     asked = [(case, *pair) for case in cases for pair in zip(case.fields, case.signs, strict=True)]
     asked += [(case, field, bare) for case, field, spans in asked if (bare := _without_some(spans)) != spans]
     names = sorted({name for *_, spans in asked for signs in spans.values() for name in signs})
+    names.remove(evidence.SOMETHING_ELSE)
     rows, groups, wanted = [], [], []
     for group, (case, field, spans) in enumerate(asked):
         fits = [case.fits(field, span.text) for span in spans]

@@ -16,6 +16,7 @@ from intarsia_media.page_reader import PageReader
 from intarsia_media.words import Box, PageWords, Word
 from intarsia_pipelines.catalogues.copying.copier import Copier
 from intarsia_pipelines.catalogues.copying.document import Document, read_document
+from intarsia_pipelines.catalogues.copying.evidence import likeness_to_a_sender
 from intarsia_pipelines.catalogues.copying.finder import Finder
 from intarsia_pipelines.catalogues.copying.grid import Grid, Line
 from intarsia_pipelines.catalogues.copying.habits import habits_of
@@ -167,6 +168,9 @@ async def test_a_long_text_is_cut_to_the_room_and_keeps_its_ends(document_of):
     text = document.abridged(200)
     assert len(text) <= 200 and text.startswith("Line 0.0") and text.endswith("Line 17.24")
     assert not document.is_whole and document.abridged(0) == ""
+    fields = fields_of({"properties": {"date": DATE}})
+    [date] = await Finder(document, Indifferent(), Glossary(), "").find(fields, [Intent()])
+    assert date.note == "not found, but not all pages were read"
 
 
 def test_a_list_gets_a_sheet_and_a_second_csv_and_a_broken_file_fails_alone(batch, tmp_path):
@@ -246,9 +250,41 @@ async def test_a_model_that_cannot_tell_a_sum_from_its_part_has_no_say():
     assert (await intent_of(Contrary(), field)).whole == 0.5
 
 
-async def test_a_span_closes_its_bracket(document_of):
-    document = await document_of("Desk (oak ) and Lamp (red), too")
-    assert {"Desk (oak )", "Lamp (red)"} <= {span.text for span in document.spans["text"]}
+async def test_a_span_has_both_of_its_brackets_and_no_sign_for_number(document_of):
+    document = await document_of("Desk (oak ) and Lamp (red), too\nPhone: (937) 555-0142\nTicket n°4711")
+    texts = {span.text for span in document.spans["text"]}
+    assert {"Desk (oak )", "Lamp (red)", "(937) 555-0142", "4711"} <= texts
+    assert texts.isdisjoint({"937) 555-0142", "n°4711"})
+
+
+@pytest.mark.parametrize("discount", ["-150.00", "150.00"])
+async def test_a_total_may_be_less_than_its_subtotal(document_of, discount):
+    sums = f"Subtotal|1,950.00\nDiscount|{discount}\nShipping|20.00\nTotal|1,820.00"
+    document = await document_of(f"Table|1,600.00\nChair|350.00\n{sums}")
+    fields = fields_of({"properties": {"total": NUMBER}})
+    [total] = await Finder(document, Indifferent(), Glossary(), "").find(fields, [Intent(whole=1)])
+    assert total.value == "1,820.00" and total.probability > total.least
+
+
+async def test_a_field_that_a_form_lacks_does_not_take_an_amount_with_another_label(document_of):
+    thanks = (
+        "Thank you for shopping with us, and please keep this receipt in case you wish to return anything"
+    )
+    document = await document_of(f"Goods|10.60\nTax|0.85\nTotal|11.45\n\n{thanks}")
+    finder = Finder(document, Indifferent(), Glossary(), "")
+    for name, is_there in (("tax", True), ("tip", False)):
+        [found] = await finder.find(fields_of({"properties": {name: NUMBER}}), [Intent()])
+        assert (found.probability > found.least) == is_there
+
+
+@pytest.mark.parametrize(
+    ("name", "signs"),
+    [("Orla Trade Pty. Ltd.", 2), ("Bemo & Co.", 1), ("KPX", 1), ("Paid for by ABC", 0), ("Room Service", 0)],
+)
+async def test_what_marks_a_name_as_the_senders(document_of, name, signs):
+    document = await document_of("\n" * 9 + f"{name}\n\n\nwww.my-orla.example www.kpxrooms.example")
+    [span] = [each for each in document.spans["text"] if each.text == name]
+    assert int(likeness_to_a_sender(document, span)) == signs
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -280,7 +316,7 @@ def test_a_page_that_breaks_the_rules_fails_alone(batch, tmp_path, monkeypatch):
     monkeypatch.setattr(f"{Copier.__module__}.read_document", read)
     (tmp_path / "a.pdf").write_bytes(form_pdf("Odd"))
     (tmp_path / "b.pdf").write_bytes(sound := form_pdf("Signed on: 22-9-2022"))
-    schema = json.dumps({"properties": {"signed_on": DATE}})
-    assert batch(tmp_path, out := tmp_path / "o.jsonl", schema=schema) == 3
+    schema, out = json.dumps({"properties": {"signed_on": DATE}}), tmp_path / "o.jsonl"
+    assert batch(tmp_path, out, schema=schema) == 3
     odd, other = records(out)
     assert "could not be laid out" in odd["error"] and (other["error"], other["signed_on_page"]) == (None, 1)

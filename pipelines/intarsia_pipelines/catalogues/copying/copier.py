@@ -29,7 +29,7 @@ from intarsia_pipelines.catalogues.options import Options
 from intarsia_pipelines.runs.files import read_image, stamp_of
 from intarsia_pipelines.runs.journal import Answer
 
-_LIKELY, _SURE = 0.5, 0.9  # that a field asks for a judgement
+_LIKELY, _SURE = 0.35, 0.9  # that a field asks for a judgement; the model leans to "copied"
 _TEMPLATE_TOKENS = 100
 _THUMBNAIL = (64, 64)
 _PAPER_SHARE = 0.7
@@ -84,7 +84,7 @@ class Copier:
         numbers = (
             select_pages(ranges, count, sys.maxsize) if (count := await self._reader.count(data)) else [1]
         )
-        wants_sender = any(intent.sender > _LIKELY for intent in self._intents)
+        wants_sender = any(intent.sender > 0.5 for intent in self._intents)
         document = await read_document(self._reader, data, numbers, wants_sender)
         if document.is_photo and not (is_pdf(data) and document.pages[0].verdict == "blank"):
             return Sight(blank, is_plain_photo=not count and not document.text)

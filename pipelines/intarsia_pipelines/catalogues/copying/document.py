@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from itertools import accumulate, islice
+from itertools import accumulate, islice, pairwise
 
 from intarsia_media.page_reader import PageReader
 from intarsia_media.words import Box, PageWords
-from intarsia_pipelines.catalogues.copying.habits import habits_of
+from intarsia_pipelines.catalogues.copying.habits import habits_of, language_of
 from intarsia_pipelines.catalogues.copying.phrases import as_label, lines_of_phrases, text_of
 from intarsia_pipelines.catalogues.copying.spans import Span, spans_of
 from intarsia_pipelines.catalogues.printed import Unclear
@@ -23,7 +23,7 @@ MAX_PAGES, MAX_WORDS = 16, 6000  # that are read of a file
 MAX_TEXT_BYTES = 6000  # that a model is shown
 MAX_LOGOS = 3
 _LOGO_DPI = 200
-_MAX_ADDENDS = 40
+_MAX_ADDENDS, _MAX_ADJUSTMENTS = 40, 3
 _PROSE_WORDS = 12
 _DOMAIN = re.compile(r"(?:@|www\.|://)((?:[\w-]+\.)+)\w+|\b([\w-]{3,}\.)(?:com|net|org|[a-z]{2})\b")
 
@@ -79,8 +79,14 @@ class Document:
 
     @cached_property
     def domains(self) -> list[str]:
-        """Of its web and mail addresses, in plain letters."""
-        return [plain(match[1] or match[2]) for match in _DOMAIN.finditer(self.text)]
+        """Of its web and mail addresses, in plain letters: each from every one of its parts on."""
+        names = (re.split(r"[.-]", match[1] or match[2]) for match in _DOMAIN.finditer(self.text))
+        return [plain("".join(parts[at:])) for parts in names for at in range(len(parts))]
+
+    @cached_property
+    def is_english(self) -> bool:
+        """Then a model knows what its labels mean."""
+        return language_of(self.text) == "en"
 
     @cached_property
     def amounts(self) -> dict[Span, float]:
@@ -108,6 +114,19 @@ class Document:
     @cached_property
     def greatest_sum(self) -> float | None:
         return max(self.sums, key=abs, default=None)
+
+    @cached_property
+    def last_sums(self) -> set[float]:
+        """The greatest sum, and what it comes to with the next amounts, of which a discount has no sign."""
+        if (greatest := self.greatest_sum) is None:
+            return set()
+        found, amounts = {greatest}, [each for span, each in self.amounts.items() if span.has_cents and each]
+        for at in (at for at, amount in enumerate(amounts) if amount == greatest):
+            totals = {greatest}
+            for step, following in pairwise(amounts[at + 1 : at + 2 + _MAX_ADJUSTMENTS]):
+                totals = {round(total + sign * step, 2) for total in totals for sign in (1, -1)}
+                found |= {following} & totals
+        return found
 
     @cached_property
     def addends(self) -> set[float]:

@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import TypeVar
 
 from intarsia_pipelines.catalogues.copying.document import Document, plain, stems_of
-from intarsia_pipelines.catalogues.copying.interpreter import Intent
+from intarsia_pipelines.catalogues.copying.interpreter import Intent, stretched
 from intarsia_pipelines.catalogues.copying.spans import Span, reads_as_name
 from intarsia_pipelines.catalogues.fields import Field
 
@@ -18,57 +18,60 @@ Signs = dict[str, float]
 
 # Log odds against "it is not in the document". `python -m benchmarks.forms.fit` gives them.
 WEIGHTS: Signs = {
-    "code": -0.23,
-    "code in a foot": -0.61,
-    "code of words": -1.38,
-    "code with no label": 0.58,
-    "date": 1.15,
-    "date or amount": -0.95,
-    "date with no label": 1.08,
+    "code": -0.21,
+    "code in a foot": -0.6,
+    "code of words": -1.4,
+    "code with no label": 0.54,
+    "date": 1.17,
+    "date or amount": -0.96,
+    "date with no label": 1.05,
     "first date": 0.48,
     "holds the label": -0.29,
-    "in a row": -1.59,
-    "in prose": -0.02,
-    "is a label": -0.36,
-    "label": 0.12,
-    "label is field": 1.31,
-    "letters shared": 0.73,
-    "likelihood": 1.03,
+    "in a row": -1.6,
+    "in prose": -0.12,
+    "is a label": -0.54,
+    "label": 0.07,
+    "label is field": 1.32,
+    "letters shared": 0.75,
+    "likelihood": 1.0,
     "meaning": 0.34,
-    "name": 1.45,
+    "name": 1.41,
     "not own: label has the title": -1.82,
-    "number": 0.35,
-    "other: in a domain": -1.9,
-    "other: labelled": 0.61,
+    "number": 0.37,
+    "other: in a domain": -1.88,
+    "other: labelled": 0.63,
     "own: another label has the title": -1.37,
     "own: label has the title": 1.95,
     "part: cents": 1.51,
-    "part: one of two addends": 2.32,
-    "part: the greatest sum": -2.07,
-    "probability": 0.88,
-    "ragged": -1.23,
-    "rate": -0.51,
-    "sender: a company's form": 2.09,
-    "sender: addressed": -2.63,
-    "sender: at the top": 0.29,
-    "sender: in a domain": 2.17,
-    "sender: is the title": -1.54,
-    "sender: labelled": 0.59,
-    "sender: no plain name": -0.92,
-    "sender: repeated": 0.58,
+    "part: one of two addends": 2.31,
+    "part: the greatest sum": -2.06,
+    "probability": 0.91,
+    "ragged": -1.21,
+    "rate": -0.5,
+    "sender: a company's form": 2.28,
+    "sender: addressed": -2.68,
+    "sender: at the top": 0.25,
+    "sender: in a domain": 2.14,
+    "sender: is the title": -1.51,
+    "sender: labelled": 0.46,
+    "sender: no plain name": -0.91,
+    "sender: repeated": 0.56,
     "short": -0.77,
-    "unlike the answer": -1.19,
-    "whole: cents": 1.85,
+    "unlike the answer": -1.16,
+    "whole: cents": 1.86,
     "whole: less than a sum": -0.75,
-    "whole: the greatest amount": 1.29,
+    "whole: the greatest amount": 1.3,
     "whole: the greatest sum": 2.24,
 }
+
+# It has no weight, which would lift the span's rivals. It only lowers the chosen value's probability.
+SOMETHING_ELSE = "something else"
 
 ADDRESSEE = "Customer"  # whom a sender is most often taken for
 _LEAST_LIKELIHOOD = -12
 # As in "Inc.", "B.V.", "GmbH" or "Ltd": a company's form, in whatever country.
 _ABBREVIATED_END = re.compile(
-    r"\w,? (?:(?:\w{1,3}\.){2,}\w?|[A-Z][a-z]{1,3}\.|[A-Z]\w{0,2}[A-Z]|[A-Za-z][^\Waeiou\d]{2})$"
+    r"[\w&]\.?,? (?:(?:\w{1,3}\.){2,}\w?|[A-Z][a-z]{1,3}\.|[A-Z]\w{0,2}[A-Z]|[A-Za-z][^\Waeiou\d]{2})$"
 )
 
 
@@ -92,6 +95,7 @@ def signs_for(document: Document, field: Field, intent: Intent, opinion: Opinion
         "in prose": len(span.phrase.text.split()) - len(span.text.split()) > 6,
     }
     signs |= _of_label(document, field, opinion, span)
+    signs[SOMETHING_ELSE] = _is_something_else(document, field, intent, opinion, span)
     if field.kind == "number":
         return signs | _of_number(document, field, intent, span)
     if field.kind == "text":
@@ -129,16 +133,32 @@ def _of_label(document: Document, field: Field, opinion: Opinion, span: Span) ->
     }
 
 
+def _is_something_else(
+    document: Document, field: Field, intent: Intent, opinion: Opinion, span: Span
+) -> float:
+    """From 0 to 1: the model understands its label, and sees the field neither there nor in the span.
+
+    Its place alone must not then make it the value of a field that the form lacks, as a tax that of a tip.
+    """
+    if not (span.is_label_sure or (span.label and field.kind == "number")) or not document.is_english:
+        return 0
+    likeness = max(stretched(opinion.meanings[span.label], 4, 10), *shared_letters(span.label, field))
+    is_unlikely = stretched(-opinion.likelihoods[span], 1, 2)
+    return (1 - likeness) * is_unlikely * (1 - intent.sender) * (1 - intent.whole)
+
+
 def _of_number(document: Document, field: Field, intent: Intent, span: Span) -> Signs:
     amount, is_whole = document.amounts.get(span), intent.whole
     is_greatest_sum = amount is not None and amount == document.greatest_sum
+    if is_last_sum := amount in document.last_sums:  # only labels tell a sum from what is left of it
+        amount = document.greatest_sum
     return {
         "number": 1,
         "rate": span.is_rate and not re.search(r"%|\brate|percent", field.question, re.IGNORECASE),
         "part: cents": span.has_cents * (1 - is_whole) * (not field.is_whole),
-        "part: one of two addends": (amount in document.addends) * (1 - is_whole),
+        "part: one of two addends": (document.amounts.get(span) in document.addends) * (1 - is_whole),
         "whole: cents": span.has_cents * is_whole,
-        "whole: the greatest sum": is_greatest_sum * is_whole,
+        "whole: the greatest sum": is_last_sum * is_whole,
         "part: the greatest sum": is_greatest_sum * (1 - is_whole),
         "whole: the greatest amount": (amount is not None and amount == document.greatest_amount) * is_whole,
         "whole: less than a sum": (abs(amount or 0) < abs(document.greatest_sum or 0)) * is_whole,
@@ -186,10 +206,12 @@ def _of_sender(document: Document, span: Span) -> Signs:
     phrase, words = span.phrase, span.text.split()
     stem = plain(words[0] if len(words[0]) > 3 else "".join(words[:2]))
     is_high = phrase.page is document.pages[0] and phrase.run.top < 0.15 * phrase.page.height
+    is_distinct = len(stem) > 3 or (len(stem) == 3 and span.text.isupper())
+    is_sentence = len(words) > 2 and all(word.islower() for word in words[-3:-1]) and words[-3].isalpha()
     return {
-        "in a domain": len(stem) > 3 and any(stem in domain for domain in document.domains),
-        "repeated": (len(stem) > 3) * min(document.letters.count(stem) - 1, 2) / 2,
-        "a company's form": bool(_ABBREVIATED_END.search(span.text)),
+        "in a domain": is_distinct and any(domain.startswith(stem) for domain in document.domains),
+        "repeated": is_distinct * min(document.letters.count(stem) - 1, 2) / 2,
+        "a company's form": not is_sentence and bool(_ABBREVIATED_END.search(span.text)),
         "at the top": is_high and not span.start and (not phrase.above or phrase.is_in_picture),
     }
 

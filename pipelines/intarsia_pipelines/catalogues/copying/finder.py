@@ -11,6 +11,7 @@ from intarsia_pipelines.catalogues.copying.asking import Asker
 from intarsia_pipelines.catalogues.copying.document import Document, plain
 from intarsia_pipelines.catalogues.copying.evidence import (
     ADDRESSEE,
+    SOMETHING_ELSE,
     Opinion,
     Signs,
     chances_of,
@@ -61,7 +62,7 @@ class Finder:
 
     def choose(self, fields: Sequence[Field], signs: Sequence[Mapping[Span, Signs]]) -> list[Found]:
         scores = [{span: weigh(own) for span, own in each.items()} for each in signs]
-        return [*map(self._likeliest, fields, chances_of(scores, Span.overlaps))]
+        return [*map(self._likeliest, fields, chances_of(scores, Span.overlaps), signs)]
 
     async def _ask(self, field: Field, intent: Intent) -> tuple[str, dict[Span, float]]:
         """The model's free answer, and the log likelihood of each span on the shortlist."""
@@ -78,9 +79,10 @@ class Finder:
     def _turns(self, question: str) -> list[str]:
         return [f"{self._context}\n\n{question}\n{ASK_BRIEFLY}"]
 
-    def _likeliest(self, field: Field, chances: dict[Span, float]) -> Found:
+    def _likeliest(self, field: Field, chances: dict[Span, float], signs: Mapping[Span, Signs]) -> Found:
+        unread = None if self._document.is_whole else "not all pages were read"
         if not chances:
-            return Found(None, note="not found in the document")
+            return Found(None, note=f"not found, but {unread}" if unread else "not found in the document")
         by_value: dict[object, list[Span]] = defaultdict(list)
         for span in chances:
             by_value[self._document.value_of(span, field.kind or "text")].append(span)
@@ -97,9 +99,11 @@ class Finder:
         confidence = max(min(token.word.confidence for token in span.tokens) for span in same)
         if confidence < SURE:
             probability *= confidence**2  # it may be the right place, and misread
+        probability *= 1 - 0.6 * signs[best][SOMETHING_ELSE]
         page = best.phrase.page
         place = place_of(box_of(best.tokens), page)
-        return Found(best.text, round(probability, 4), LEAST_PROBABILITY, page.number, place)
+        note = unread if probability < LEAST_PROBABILITY else None
+        return Found(best.text, round(probability, 4), LEAST_PROBABILITY, page.number, place, note)
 
 
 def _first_of_several_words(field: Field) -> str:

@@ -27,7 +27,7 @@ def habits_of(text: str, dates: Sequence[str], numbers: Sequence[str]) -> tuple[
     order, mark = _proven_order(dates), _proven_mark(numbers)
     needs_order = not order and any(len(set(date_readings(date).values())) > 1 for date in dates)
     needs_mark = not mark and any(re.fullmatch(r"-?\d{1,3}[.,]\d{3}", number) for number in numbers)
-    language = _language(text) if needs_order or needs_mark else ""
+    language = language_of(text) if needs_order or needs_mark else ""
     likely_mark = "." if language in _DECIMAL_POINT else "," if language in _DECIMAL_COMMA else None
     likely_order = _likely_order(text, dates, language, mark) if needs_order else None
     return Conventions(order, mark), Conventions(likely_order, None if "CHF" in text else likely_mark)
@@ -64,7 +64,7 @@ def _likely_order(text: str, dates: Sequence[str], language: str, mark: str | No
     return signs.pop() if len(signs) == 1 else None
 
 
-def _language(text: str) -> str:
+def language_of(text: str) -> str:
     words = " ".join(re.findall(r"(?<![\w@./])[^\W\d_]{2,}(?![\w@/])", text)).lower()
     if len(words.encode()) < _LEAST_LETTERS:
         return ""

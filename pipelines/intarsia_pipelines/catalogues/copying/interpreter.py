@@ -53,6 +53,9 @@ _COPIED_OR_NOT = _Drill(
         "Who signed the letter?": "Copied",
         "What is the topic?": "Opinion",
         "What is the weight?": "Copied",
+        "What is the tenant?": "Copied",
+        "What is the tone? Sum it up in a word.": "Opinion",
+        "What is the voltage?": "Copied",
     },
 )
 _WHOLE_OR_PART = _Drill(

@@ -49,6 +49,8 @@ def shortlist(document: Document, field: Field, intent: Intent, free: Choice) ->
         texts = {text for text in texts if bounds[text] > _WORTH_SCORING}  # each further label costs a job
     else:
         texts.update(_first_texts(_placed(document, field, intent, clean), BY_PLACE))
+        if field.kind == "text" and intent.sender < 0.5:
+            texts.update(_first_texts((span for span in clean if _is_own_code(document, span)), 1))
     candidates: dict[Span, Candidate] = {}
     for text in texts:
         answer = before + text + after
@@ -69,6 +71,12 @@ def _is_confirmed(document: Document, field: Field, intent: Intent, span: Span) 
     """By the page itself."""
     is_the_sum = intent.whole > 0.9 and document.amounts.get(span, "") == document.greatest_sum
     return is_the_sum or (min(shared_letters(span.label, field)) > 0.9 and not span.phrase.is_in_row)
+
+
+def _is_own_code(document: Document, span: Span) -> bool:
+    """Whether its label names the form. That is worth weighing even if the model answers in words."""
+    is_code = not (span.is_name or span.is_date_or_amount or " " in span.text)
+    return is_code and not document.title_words.isdisjoint(stems_of(span.label))
 
 
 def _placed(document: Document, field: Field, intent: Intent, spans: list[Span]) -> list[Span]:

@@ -192,8 +192,10 @@ def _parts(phrase: Phrase) -> Iterator[Span]:
             text = whole.strip(_EDGES + " -–")
             if text.count("(") > text.count(")"):
                 text += "".join(re.findall(r"^[^)]*\)", whole.partition(text)[2]))
+            elif text.count("(") < text.count(")"):
+                text = "".join(re.findall(r"\([^(]*$", whole.partition(text)[0])) + text
             text = _FULL_STOP.sub("", text)
-            if any(map(str.isalnum, text)) and ": " not in text:
+            if any(map(str.isalnum, text)) and not re.search(r": |^[^\W\d]{1,4}[°º]\S*\d", text):
                 start = first.start() + whole.index(text)
                 found[start, text] = Span(phrase, start, start + len(text), text)
     yield from found.values()
