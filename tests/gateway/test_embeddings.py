@@ -280,21 +280,24 @@ def test_an_embedder_alone_answers_to_a_placeholder_and_says_that_it_cannot_chat
 
 def test_embedders_that_are_decoders_load_on_demand_too(tmp_path):
     texts, both = (str(tiny_checkpoint(family)) for family in ("qwen3_embedding", "qwen3_vl_embedding"))
-    with serving(tmp_path, texts, both, threads=1) as server, openai_client(server) as client:
+    with serving(tmp_path, texts, both, threads=1) as server:
+
+        def vectors(model, inputs, **fields):
+            reply = server.http.post(EMBEDDINGS, json={"model": model, "input": inputs, **fields})
+            assert reply.status_code == 200, reply.text
+            return [each["embedding"] for each in reply.json()["data"]]
+
         assert not server.children("worker")
-        reply = client.embeddings.create(model=texts, input=TEXTS)
-        assert cosines(vectors_of(reply), oracle(texts).texts(TEXTS)).min() > NEAR
+        assert cosines(vectors(texts, TEXTS), oracle(texts).texts(TEXTS)).min() > NEAR
         assert server.children("worker") == processes(server, texts) and not server.children("vision")
         refusal = error_of(server.http.post(CHAT, json=chat(model=both)), 400)
         assert "is an embedder" in refusal["message"]
         urls = [data_url(file_of(picture(seed))) for seed in (1, 2, 1)]
-        one, other, again = vectors_of(
-            client.embeddings.create(model=both, input=urls, extra_body={"modality": "image"})
-        )
-        assert (one == again).all() and (one != other).any()
+        one, other, again = vectors(both, urls, modality="image")
+        assert one == again != other
         (folder := tmp_path / "in").mkdir()
         for seed in (1, 2):
             picture(seed).save(folder / f"{seed}.png")
-        flags = ["--server", server.base_url, "--data-dir", tmp_path / "data"]
+        flags = ["--server", str(server.http.base_url), "--data-dir", tmp_path / "data"]
         found = run("search", "--like", folder / "2.png", folder, *flags)
         assert found.stdout.split()[:2] == ["1.000", str(folder / "2.png")], found.stderr

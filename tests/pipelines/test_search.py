@@ -136,6 +136,7 @@ def test_a_bad_file_is_named_and_costs_no_other(find, folder, sent, caplog):
         with caplog.at_level(logging.WARNING, "intarsia_pipelines"):
             found = find()
         assert len(found) == 7 and odd in [match.path for match in found] and len(sent) == 10
+        assert "empty.png is left out: the file is empty" in caplog.text
         assert sorted(record.args[0].name for record in caplog.records) == [
             "cut.jpg",
             "cut.pdf",

@@ -55,6 +55,8 @@ class Embedder:
     async def content_of(self, data: bytes) -> Content:
         from intarsia_media.pages import count_pages  # here, since most searches find nothing new
 
+        if not data:
+            return Content(error="the file is empty")
         try:
             async with self._counting:
                 num_pages = await asyncio.to_thread(count_pages, data, self._settings)
