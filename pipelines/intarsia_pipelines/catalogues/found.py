@@ -21,6 +21,8 @@ class Found:
     @classmethod
     def from_json(cls, text: str) -> Self:
         kept = json.loads(text)
+        for filler in ("", "-"):  # stored journals have the field that the grammar lets a model add
+            kept.pop(filler, None)
         return cls(**kept | {key: Conventions(**kept[key]) for key in kept.keys() & {"proven", "likely"}})
 
     def as_json(self) -> str:

@@ -198,7 +198,10 @@ def test_a_change_of_mode_reuses_nothing(batch, tmp_path, per_field):
 
 @pytest.mark.parametrize(
     ("mode", "stored"),
-    [({}, '{"total": "1.234,50"}'), ({"--per-field": True}, '{"value": "1.234,50", "probability": 0.002}')],
+    [
+        ({}, '{"total": "1.234,50"}'),
+        ({"--per-field": True}, '{"value": "1.234,50", "": "", "probability": 0.002}'),
+    ],
 )
 def test_a_run_that_0_2_began_ends_as_it_began(batch, tmp_path, mode, stored):
     folder, out = draw(tmp_path / "in", "a.png"), tmp_path / "o.jsonl"
