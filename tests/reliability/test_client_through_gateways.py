@@ -113,14 +113,17 @@ def test_a_stream_goes_on_through_the_death_of_each_gateway(rig, client):
 
 
 def test_a_submission_whose_reply_is_lost_makes_one_job(rig, urls, monkeypatch):
+    def json_message(connection):
+        message = b""
+        while not message.endswith(b"}") and (more := connection.recv(65536)):
+            message += more
+        return message
+
     def drop_the_reply(listener):
         """Relays one request, and hangs up once the gateway has answered it."""
         with listener.accept()[0] as caller, socket.create_connection(("127.0.0.1", port)) as gateway:
-            request = b""
-            while not request.endswith(b"}"):
-                request += caller.recv(65536)
-            gateway.sendall(request)
-            dropped.append(gateway.recv(65536))
+            gateway.sendall(json_message(caller))
+            dropped.append(json_message(gateway))
 
     port, dropped, jobs_before = rig.gateways[0].port, [], set(rig.redis.keys("*:job:*[0-9a-f]"))
     monkeypatch.setattr("random.choice", lambda items: items[0])

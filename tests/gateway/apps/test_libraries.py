@@ -131,6 +131,6 @@ def test_litellm(http, tiny_stack, provider):
         )
         assert json.loads(call.function.arguments)["city"] in CITIES
         response = litellm.responses(
-            "Hello", "openai/llava", max_output_tokens=16, temperature=0, api_base=base
+            "Hello", "openai/any", max_output_tokens=16, temperature=0, api_base=base
         )
         assert response.output_text == calls.answer(http, calls.chat(max_tokens=16))

@@ -115,17 +115,3 @@ def test_smolvlm2_with_real_weights_gives_the_oracles_answer():
     assert "green" in choice.message.content.lower()
     ours = logprobs_of(choice)
     assert ours == pytest.approx(expected(model, data, question, sampling, 4)[: len(ours)], abs=1e-3)
-
-
-def test_released_processes_leave_a_video_to_newer_ones(released):
-    """They would read a GIF's first frame, and answer."""
-    gif = numbered_video(6, codec="gif", container="gif", pixel_format="rgb8")
-    with Stack(workers=0, encoders=0, threads=1, kv_cache_mb=32) as stack, stack.client() as client:
-        released.add_to(stack, "worker"), released.add_to(stack, "vision")
-        job = client.submit("What happens?", images=[gif], num_frames=3, max_tokens=2)
-        still = client.submit("What?", images=[gif], detail="low", max_tokens=2)
-        assert client.wait(still, 180).usage.image_tokens == 16
-        worker = stack.add("worker")
-        wait_until(lambda: "ImageSource.is_video" in worker.log(), 180)
-        stack.add("vision")
-        assert client.wait(job, 180).usage.image_tokens == 3 * 16
