@@ -117,13 +117,14 @@ def test_a_reply_goes_back_with_its_result_and_the_results_image_is_seen(rig, cl
     def answer(seed):
         result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": [image_part(seed)]}
         body = chat(messages=[*first["messages"], message, result], tools=TOOLS, tool_choice="none")
-        reply = client.chat.completions.with_raw_response.create(**body)
+        reply = client.chat.completions.with_raw_response.create(**body, logprobs=True)
         assert "x-ignored-fields" not in reply.headers
         return reply.parse()
 
     one, other = answer(1), answer(2)
     assert one.usage.prompt_tokens_details.image_tokens > 0
-    assert one.choices[0].message.content != other.choices[0].message.content
+    assert one.choices[0].logprobs != other.choices[0].logprobs
+    assert one.choices[0].logprobs == answer(1).choices[0].logprobs
 
     with Client(rig.base_url) as by_gateway:
         calls = rig.jobs.wait(rig.jobs.submit("Hi", tools=TOOLS, tool_choice=WEATHER)).tool_calls
@@ -134,7 +135,7 @@ def test_a_reply_goes_back_with_its_result_and_the_results_image_is_seen(rig, cl
             assert found.text == one.choices[0].message.content
 
 
-def test_the_clients_typed_helpers_parse_a_call_and_an_answer_after_a_thought(client, thought_and_call):
+def test_the_clients_typed_helpers_parse_a_call_and_an_answer_after_a_thought(client, thought_and_call, bias):
     class Colour(pydantic.BaseModel):
         name: Literal["red", "green"]
 
@@ -142,6 +143,7 @@ def test_the_clients_typed_helpers_parse_a_call_and_an_answer_after_a_thought(cl
     message = client.chat.completions.parse(**body).choices[0].message
     assert isinstance(message.tool_calls[0].function.parsed_arguments, Colour)
     del body["tools"]
+    body["logit_bias"] |= bias({"</think>": 3})  # or the thought may end before it begins
     message = client.chat.completions.parse(**body, response_format=Colour).choices[0].message
     assert isinstance(message.parsed, Colour) and message.reasoning_content
 

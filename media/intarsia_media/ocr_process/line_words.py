@@ -34,7 +34,7 @@ def line_words(signs: list[Sign], strip: Pixels, quad: Quad, line: int) -> tuple
     angle = round(float(np.degrees(np.arctan2(along[1], along[0]))) / 90) * 90 % 360 if length > height else 0
     whole = fmean(sign.confidence for sign in signs)
     words = []
-    for group, start, end in _spans(signs, ink[top:base].any(axis=0), size):
+    for group, start, end in _spans(signs, ink[top:base].max(axis=0, initial=False), size):
         x, y = (quad[0] + along * (start + end) / 2 + down * base).tolist()
         corners = [
             quad[0] + along * at + down * (base + rise * size) for at in (start, end) for rise in (-0.8, 0.2)

@@ -82,7 +82,7 @@ class _File:
             if self._page is not None:
                 self._page.close()
             self._number, self._page = request["page"], self.document[request["page"] - 1]
-        page = self._page
+        page: pdfium.PdfPage = self._page
         if "size" in request:
             with contextlib.ExitStack() as held:
                 if missing := self._fonts.complete(page) or self._complete_annotations(page, held):

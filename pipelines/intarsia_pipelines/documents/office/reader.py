@@ -49,7 +49,7 @@ class _OfficeProcess(FileProcess):
 
     def about(self, path: Path, **request: object) -> dict[str, Any]:
         memory, seconds = self._settings.pdf_memory_mb * 2**20, self._settings.pdf_timeout
-        return self._ask(path=str(path), memory=memory, seconds=seconds, **request)
+        return self._ask(b"", path=str(path), memory=memory, seconds=seconds, **request)
 
     def _cause_of_death(self, is_late: bool) -> str:
         if is_late:
