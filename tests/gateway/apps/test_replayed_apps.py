@@ -19,9 +19,9 @@ CITIES = [{"city": "Oslo"}, {"city": "Lima"}]
 
 
 def test_frigate_describes_an_event_through_ollama(ollama_client):
-    assert not ollama_client.show("llava:7b").get("error")
+    assert not ollama_client.show("any").get("error")
     options = {"temperature": 0.5, "repeat_penalty": 1.05, "presence_penalty": 0.3, "num_ctx": 4096}
-    reply = ollama_client.generate("llava:7b", "Where?", images=[PHOTO] * 3, options=options, format=SCHEMA)
+    reply = ollama_client.generate("any", "Where?", images=[PHOTO] * 3, options=options, format=SCHEMA)
     assert json.loads(reply["response"]) in CITIES
     assert reply.get("eval_count") / reply.get("eval_duration") > 0
 
