@@ -219,7 +219,7 @@ def main() -> None:
     if options.base:
         services |= {role: {"build": {"args": {"BASE": options.base}}} for role in ROLES}
     if options.redis_image:
-        services |= {name: {"image": options.redis_image} for name in ("queue", "cache")}
+        services |= {name: {"image": options.redis_image} for name in ("secrets", "queue", "cache")}
     [usual_base] = re.findall(r"^ARG BASE=(\S+)", (ROOT / "deploy" / "Dockerfile").read_text(), re.M)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the stack is removed
     try:

@@ -111,7 +111,7 @@ def test_a_batch_keeps_its_priority_its_shared_prefix_and_the_servers_limits(
 ):
     monkeypatch.setattr(server_queue, "MAX_STREAMS", 2)
     folder, jobs = draw(tmp_path / "in", "a.png", "b.png"), NewJobs(tiny_stack)
-    (folder / "huge.png").write_bytes(bytes(3 * 2**20))
+    (folder / "huge.png").write_bytes((folder / "a.png").read_bytes() + bytes(3 * 2**20))
     options = partial(options_for, folder, prompts=("A", "B", "C"), max_tokens=8)
     assert run_batch(options(out=tmp_path / "served.jsonl"), through(gateway, model="small")) == 3
     with redis.Redis.from_url(tiny_stack.settings.redis_url) as queue:

@@ -51,10 +51,10 @@ def test_compose_takes_the_given_images_and_none_of_the_users_servers(run_with, 
     config = f'{program} "$2" "$3" "$4" config --format json > {tmp_path}/config'
     run_with("--base=mine", "--redis-image=its", docker=f'case "$*" in *build) {config}; exit 1;; esac')
     services = json.loads((tmp_path / "config").read_text())["services"]
-    assert [services[name]["image"] for name in ("queue", "cache")] == ["its", "its"]
+    assert [services[name]["image"] for name in ("secrets", "queue", "cache")] == ["its"] * 3
     for role in check_containers.ROLES:
         assert services[role]["build"]["args"] == {"BASE": "mine"}
-        assert services[role]["environment"]["INTARSIA_REDIS_URL"].endswith("@queue:6379")
+        assert services[role]["environment"]["INTARSIA_REDIS_URL"] == ""  # so the generated one counts
 
 
 @pytest.mark.slow

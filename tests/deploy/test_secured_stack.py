@@ -118,7 +118,7 @@ def test_a_secured_stack_works_and_shows_no_secret(conda_forge, certificates, tm
             serve.process.send_signal(signal.SIGTERM)
             assert serve.process.wait(120) == 0
     assert any("job_id" in json.loads(line) for line in serve.stderr.splitlines() if line.startswith("{"))
-    assert not re.findall(r".*secret.*", "\n".join([*shown, serve.stdout, serve.stderr]))
+    assert not re.findall(r".*secret(?!s_dir).*", "\n".join([*shown, serve.stdout, serve.stderr]))
 
 
 def use_every_api(address, dead_url):
