@@ -174,6 +174,13 @@ def test_a_wrong_mapping_is_not_trusted(read):
         assert (page.verdict, page.words) == ("unmapped", [])
 
 
+@pytest.mark.parametrize(("spelt", "wanted"), [("i", "\ufffdnal"), ("fi", "final")])
+def test_a_ligature_that_is_mapped_to_its_last_letter_is_not_trusted(read, spelt, wanted):
+    content = b"BT /F 12 Tf 20 100 Td (this is his \\256nal visit in spring) Tj ET"
+    page = read(pdf(content, to_unicode({"\xae": spelt}), font=b"/ToUnicode 5 0 R"))
+    assert [word.text for word in page.words] == ["this", "is", "his", wanted, "visit", "in", "spring"]
+
+
 def test_rules_fills_pictures_and_drawings(read):
     picture = b"q 40 0 0 30 200 20 cm BI /W 2/H 1/BPC 8/CS/G/F/AHx ID 0080> EI Q "
     shapes = (

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from statistics import median
 from string import ascii_uppercase
 
 from intarsia_media.pdf_process import large_signs
@@ -31,6 +32,7 @@ _FEWEST_WRONG, _WRONG_SHARE = 3, 0.35  # shuffled letters get over half wrong
 _ENOUGH_LETTERS, _ACCENTED_SHARE = 20, 0.7
 _TEX_MATH = re.compile(r"(?i)^cm(mi|sy)|^LMMath(Italic|Symbols)")
 _NOT_IN_MATH = re.compile("(?![§¬°±µ¶·×÷])[\xa1-\xff]")
+_LIGATURE_ENDS = {"f": 1.6, "h": 1.8, "i": 1.8, "l": 1.8}  # and the least width, in that of the letter
 _UNSPOKEN = "\u200b\u200e\u200f\u202a\u202b\u202c\u202d\u202e\u2060\ufeff"
 
 
@@ -49,6 +51,26 @@ def check_mapping(layer: Letters) -> None:
             spellings |= {text: UNKNOWN for text in samples if _NOT_IN_MATH.match(text)}
         for letter in letters if spellings else ():
             letter.text = spellings.get(letter.text, letter.text)
+        for letter in _cut_ligatures(letters) if not (face.monospace or face.is_drawn) else ():
+            letter.text = UNKNOWN
+
+
+def _cut_ligatures(letters: list[Letter]) -> list[Letter]:
+    """Some layers give "fi" or "Th" as its last letter alone, which is then twice as wide as its like."""
+
+    def width(letter: Letter) -> float:
+        return (letter.end - letter.start) / (letter.run.size or 1)
+
+    widths = [(at, each.text, width(each)) for at, each in enumerate(letters) if each.text in _LIGATURE_ENDS]
+    usual = {end: median([w for _, text, w in widths if text == end] or [0]) for end in _LIGATURE_ENDS}
+    found = []
+    for at, text, own in widths:
+        if 0 < _LIGATURE_ENDS[text] * usual[text] < own < 3.5 * usual[text] and not letters[at].run.angle:
+            letter = letters[at]
+            near = [x for x in letters[max(at - 1, 0) : at + 2] if x is not letter]
+            is_spelt_out = any(abs(x.start - letter.start) < 0.01 for x in near)  # its letters share a box
+            found += [letter] * (not is_spelt_out)
+    return found
 
 
 def _spelt(text: str, table: dict[str, str]) -> str:

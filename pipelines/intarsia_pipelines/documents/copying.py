@@ -50,6 +50,7 @@ def _laid_out(page: PageWords) -> Reading:
         spans = layout.style.speller.spans(layout.lines(), [True] * len(page.words))
         return Reading([Block("text", around(layout.tokens), spans, size=layout.style.em, hard=True)])
     reading = Reading(layout.blocks())
+    reading.joined = sorted(layout.style.speller.guesses)
     if not has_the_words(reading.blocks, layout.tokens):
         raise ValueError("the layout lost or repeated words")
     if layout.is_in_doubt:

@@ -29,6 +29,7 @@ class Reading:
     turn: float = 0
     verdict: Verdict = "sound"
     doubt: str = ""  # about the whole page
+    joined: list[str] = field(default_factory=list)  # broken words whose hyphen was dropped at a guess
     words: Any = None  # its PageWords as JSON, while it waits for a model
     model: tuple[str, str] | None = (
         None  # that read some of it: a digest of its settings, and its fingerprint

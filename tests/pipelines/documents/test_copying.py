@@ -2,6 +2,7 @@
 
 import io
 import json
+from dataclasses import replace
 
 import pytest
 from PIL import Image
@@ -11,13 +12,15 @@ from intarsia.settings import load_settings
 from intarsia_cli.summaries import run_convert
 from intarsia_media.page_reader import PageReader
 from intarsia_pipelines.documents import documents
+from intarsia_pipelines.documents.copying import LAYOUT_DOUBT, copy_page
 from intarsia_pipelines.documents.layout.page import Layout
+from intarsia_pipelines.documents.model.hard_parts import UNCHECKED_TABLE
 from intarsia_pipelines.documents.model.placing import DISAGREEMENT, placed_table
 from intarsia_pipelines.documents.options import Options
 from intarsia_pipelines.runs.journal import Journal, open_journal
 from tests.media.samples import pdf_stream, raw_pdf
 from tests.pipelines.documents.scripted_worker import ScriptedWorker
-from tests.pipelines.documents.test_layout import page_of, prose
+from tests.pipelines.documents.test_layout import cells, page_of, prose
 from tests.support.text_pdfs import text_pdf
 
 MATH = {"math": True}
@@ -141,6 +144,42 @@ def test_a_models_table_that_skips_a_row_is_dropped_and_one_that_moves_a_word_is
     assert placed_table("".join(lines[:-1]), layout.tokens, layout.style) is None
     moved = "".join(lines).replace("Clay3", "").replace("Pot4", "Pot4 Clay3").replace("Clay5", "Clay5 Clay3")
     assert placed_table(moved, layout.tokens, layout.style).doubt == DISAGREEMENT
+
+
+@pytest.mark.parametrize("is_same", [True, False])
+def test_a_hard_table_stays_marked_unless_the_model_gives_the_same(
+    convert, worker, has_words, monkeypatch, is_same
+):
+    rows = [("Port", "Ships", "Fees"), ("Oslo", "12", "80"), ("Riga", "14", "90"), ("Bari", "16", "70")]
+    has_words(page_of(*cells(200, *rows)))
+    blocks = Layout.blocks
+    monkeypatch.setattr(Layout, "blocks", lambda layout: [replace(b, hard=True) for b in blocks(layout)])
+    given = rows if is_same else [(port, f"{ships} {fees}") for port, ships, fees in rows]
+    worker.answer = lambda _: "".join("".join(f"<fcel>{text}" for text in row) + "<nl>" for row in given)
+    summary = convert(worker.settings)[1]
+    assert len(worker.asked) == 1 and (UNCHECKED_TABLE in summary) != is_same
+    assert f"{int(not is_same)} with marked doubts" in summary
+
+
+@pytest.mark.parametrize(
+    ("boxes", "is_settled"),
+    [([(30, 167), (167, 480)], True), ([(30, 480)], False), ([(30, 167)], False)],
+    ids=["both columns", "one box for both", "half of the words"],
+)
+def test_the_model_orders_a_page_only_if_its_boxes_settle_it(
+    convert, worker, has_words, tmp_path, boxes, is_settled
+):
+    left = [(f"the ships came in with crate a{n}", 50 + n % 2 * 30, 200 + 12 * n) for n in range(8)]
+    right = [(f"and gulls flew over the quay b{n}", 202 + n % 2 * 30, 200 + 12 * n) for n in range(8)]
+    page = page_of(*(run for pair in zip(left, right, strict=True) for run in pair))
+    has_words(page)
+    assert copy_page(page).doubt == LAYOUT_DOUBT
+    worker.answer = lambda _: "".join(
+        f"<text><loc_{a}><loc_110><loc_{b}><loc_190>words {a}</text>" for a, b in boxes
+    )
+    assert (LAYOUT_DOUBT not in convert(worker.settings)[1]) == is_settled
+    text = (tmp_path / "out" / "a.md").read_text()
+    assert (text.index("a7") < text.index("b0")) == is_settled
 
 
 def test_a_server_with_only_smolvlm_is_not_asked_and_a_later_run_reads_what_was_left(

@@ -31,8 +31,11 @@ def prose(top, count=10):
 
 
 def bound(*pages):
-    binder = Binder(Outline())
-    sheets = [each for n, page in enumerate(pages, 1) for each in binder.add(sheet_of(n, copy_page(page)))]
+    outline, readings = Outline(), dict(enumerate(map(copy_page, pages), 1))
+    for number, reading in readings.items():
+        outline.add(number, reading)
+    binder = Binder(outline)
+    sheets = [each for n, reading in readings.items() for each in binder.add(sheet_of(n, reading))]
     return [[b.text for b in s.blocks if b.kind not in ("head", "foot")] for s in sheets + binder.finish()]
 
 
@@ -178,3 +181,86 @@ def test_a_listing_in_a_proportional_font_is_code_and_no_table():
     ]
     [code] = lay_out(page_of(*runs))
     assert code.kind == "code" and Counter(code.text.split()) == Counter(page_of(*runs).text.split())
+
+
+def cells(top, *rows, step=14):
+    """Their columns are 70 points apart."""
+    return [(text, 50 + 70 * x, top + step * y) for y, row in enumerate(rows) for x, text in enumerate(row)]
+
+
+def grid(xs, ys):
+    return [Box(x, ys[0], x, ys[-1]) for x in xs] + [Box(xs[0], y, xs[-1], y) for y in ys]
+
+
+HEADER = ["Port", "Ships", "Tons", "Fees"]
+ROWS = [["Oslo", "12", "3.5", "80"], ["Riga", "14", "4.5", "90"], ["Bari", "16", "5.5", "70"]]
+XS = [45, 115, 185, 255, 325]
+
+
+def test_a_hyphen_stays_if_another_page_spells_it_and_is_marked_if_it_changes_the_sense():
+    lines = [f"{PROSE} re-", f"enter {PROSE} re-", f"sign {PROSE} re-", f"turn {PROSE}"]
+    first = page_of(*((line, 50, 300 + 12 * n) for n, line in enumerate(lines)))
+    [[text], *_] = bound(first, *[page_of(*prose(300))] * 4, page_of(("Do not re-enter.", 50, 300)))
+    assert text == f"{PROSE} re-enter {PROSE} re-sign {PROSE} return {PROSE}"
+    assert copy_page(first).doubts == ["words that may be misread: sign"]
+
+
+def test_a_head_that_stands_close_over_the_first_pages_title_is_given_once():
+    head = ("Lease 17", 50, 40)
+    first = page_of(head, ("Terms", 50, 60, {"size": 20}), *prose(80))
+    assert [texts[0] for texts in bound(first, page_of(head, *prose(80)))] == [
+        "Lease 17",
+        " ".join([PROSE] * 10),
+    ]
+
+
+def test_a_row_that_is_cut_by_the_pages_end_is_whole_and_the_table_goes_on():
+    first = page_of(*cells(700, HEADER, *ROWS, ["Quay of", "18", "6.5", "60"]))
+    second = page_of(("the north", 50, 200), *cells(214, *ROWS))
+    binder = Binder(Outline())
+    for number, page in enumerate((first, second), 1):
+        binder.add(sheet_of(number, copy_page(page)))
+    [before], [after] = (sheet.blocks for sheet in binder.finish())
+    assert before.rows()[-1][0] == "Quay of the north"
+    assert after.continues and after.rows() == [HEADER, *ROWS]
+
+
+def test_a_header_at_the_pages_top_is_no_running_head():
+    long = [["Old Quay", "Ro Ro", "Dry Bulk", "Not Set"]] * 3
+    table = lay_out(page_of(*cells(40, HEADER), *cells(62, *long, *ROWS, *ROWS)))[0]
+    assert table.rows()[0] == HEADER
+
+
+@pytest.mark.parametrize("heading", ["Tons", "Tons that were landed"])
+def test_a_header_outside_the_rules_joins_its_table_and_is_marked_unless_it_fits(heading):
+    header = [*HEADER[:2], heading, "Fees" * (heading == "Tons")]
+    page = page_of(*cells(280, header), *cells(310, *ROWS), rules=grid(XS, [300, 314, 328, 342]))
+    [table] = lay_out(page)
+    assert (table.rows(), table.header_rows) == ([header, *ROWS], 1)
+    assert bool(table.doubt) == (heading != "Tons")
+
+
+def test_rows_after_a_blank_line_stay_in_their_table():
+    totals = [(*run, {"bold": True}) for run in cells(368, ROWS[0])]
+    [table] = lay_out(page_of(*cells(300, HEADER, *ROWS), *totals, *cells(382, *ROWS[1:])))
+    assert table.rows() == [HEADER, *ROWS, *ROWS]
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        grid(XS, [290, 304]) + grid([45, 325], [304, 318, 332, 346]),
+        grid(XS, [290, 304]) + grid(XS[1:], [304, 318, 332, 346]),
+    ],
+    ids=["rows without walls", "labels without floors"],
+)
+def test_a_table_that_is_ruled_in_part_keeps_its_cells(rules):
+    [table] = lay_out(page_of(*cells(300, HEADER, *ROWS), rules=rules))
+    assert table.rows() == [HEADER, *ROWS]
+
+
+def test_a_table_in_a_cell_follows_the_table_that_holds_it():
+    inner = [("a", 262, 370), ("1", 292, 370), ("b", 262, 384), ("2", 292, 384)]
+    rules = grid(XS, [290, 304, 318, 332, 400]) + grid([260, 290, 320], [360, 374, 388])
+    tables = lay_out(page_of(*cells(300, HEADER, *ROWS), *inner, rules=rules))
+    assert [table.rows() for table in tables] == [[HEADER, *ROWS], [["a", "1"], ["b", "2"]]]

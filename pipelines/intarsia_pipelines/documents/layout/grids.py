@@ -88,13 +88,15 @@ def ruled_table(lattice: list[Box], tokens: list[Token], rules: Sequence[Box], s
         held[owners[row, column]].append(token)
     places: dict[tuple[int, int], Place] = {}
     for (row, column), owner in owners.items():
-        place = places.setdefault(owner, Place(*owner, lines_of(pieces_of(held.get(owner, [])))))
+        place = places.setdefault(owner, Place(*owner, _lines(held.get(owner, []))))
         place.height, place.width = row - place.row + 1, column - place.column + 1
     filled = [place for place in places.values() if place.lines]
     if len({place.column for place in filled}) < 2 or len(filled) < 0.2 * len(places):
         return None
     if len(ys) == 2 and sum(line.num_words > 5 for place in filled for line in place.lines) > 5:
         return None  # columns of prose, with a line between them
+    filled = [part for place in filled for part in _across(place, xs)]
+    filled = [part for place in filled for part in _down(place, filled, ys)]
     lines = [line for place in filled for line in place.lines]
     if sum(sum(is_number(part.text) for part in chunks_of(line, ())) > 1 for line in lines) > 0.25 * len(
         lines
@@ -104,6 +106,42 @@ def ruled_table(lattice: list[Box], tokens: list[Token], rules: Sequence[Box], s
     table = table_block(cells, _count_header_rows(cells), style)
     table.box = box
     return table
+
+
+def _lines(tokens: list[Token]) -> list[Run]:
+    """Of a cell. Lines that rise follow each other from the left."""
+    if tokens and all(token.word.angle for token in tokens):
+        return [Run([token]) for token in sorted(tokens, key=lambda token: token.word.box.left)]
+    return lines_of(pieces_of(tokens))
+
+
+def _across(place: Place, xs: list[float]) -> list[Place]:
+    """A row with no upright rules still has cells, if its numbers stand apart in the others' columns."""
+    if place.width == 1 or len(place.lines) > 1:
+        return [place]
+    parts: list[Place] = []
+    for chunk in chunks_of(place.lines[0], ()):
+        first = max(bisect(xs, chunk.left + TOUCH) - 1, place.column)
+        end = min(max(bisect(xs, chunk.right - TOUCH), first + 1), place.column + place.width)
+        if end <= first or (parts and first < parts[-1].column + parts[-1].width):
+            return [place]
+        parts.append(Place(place.row, first, [chunk], place.height, end - first))
+    return parts if sum(is_number(part.lines[0].text) for part in parts) > 1 else [place]
+
+
+def _down(place: Place, places: list[Place], ys: list[float]) -> list[Place]:
+    """A column with no level rules still has cells, if each of its lines is level with one row's words."""
+    if place.height < 3 or len(place.lines) < max(3, 0.8 * place.height):
+        return [place]
+    parts: dict[int, list[Run]] = defaultdict(list)
+    for line in place.lines:
+        parts[bisect(ys, (line.top + line.bottom) / 2) - 1].append(line)
+    beside = [(p.row, x) for p in places if p.height == 1 and p.row in parts for x in p.lines]
+    level = {row for row, x in beside for own in parts[row] if abs(x.baseline - own.baseline) < 0.25 * x.size}
+    num_begun = sum(not lines[0].text[0].islower() for lines in parts.values())
+    if min(len(level), num_begun) < 0.8 * place.height:
+        return [place]
+    return [Place(row, place.column, lines, 1, place.width) for row, lines in parts.items()]
 
 
 def _places(values: Sequence[float], apart: float) -> list[float]:

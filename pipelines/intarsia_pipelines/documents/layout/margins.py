@@ -67,6 +67,7 @@ def _outer(
             PAGE_NUMBER.fullmatch(x) and "(" not in x for x in (parts[0], parts[-1])
         )
         is_row = len(inner.split(1.5)) == len(parts) > 1 and gap < 1.5 and inner.num_words < 8
+        is_row |= min(len(parts), len(inner.split(1))) > 3 and gap < 2  # a table's header, or its last row
         is_labelled = any(re.search(r"(?i)(?:[:#]|\bn[or°]\.?|total)$", part) for part in parts)
         is_numbered = is_number or (has_number and is_prose and not is_row and not is_labelled)
         if is_numbered and gap > (0.8 if is_number else 0.3) and (kind == "head" or is_number or gap > 1):

@@ -11,6 +11,7 @@ from intarsia_pipelines.documents.blocks import Block, Span
 from intarsia_pipelines.documents.layout import columns, grids, tables
 from intarsia_pipelines.documents.layout.chunks import chunks_in, chunks_of
 from intarsia_pipelines.documents.layout.formulas import formula_block, tall_formulas
+from intarsia_pipelines.documents.layout.headers import with_headers
 from intarsia_pipelines.documents.layout.lines import (
     Item,
     Run,
@@ -52,7 +53,7 @@ class Layout:
         self._tags = Tags(page.structure, self.tokens)
         self.style = Style(
             usual_size(self.tokens),
-            Speller(self.tokens, bool(page.structure)),
+            Speller((token.text for token in self.tokens), bool(page.structure)),
             share(self.tokens, "bold") > 0.7,
             share(self.tokens, "monospace") > 0.85,
             mode([token.word.font for token in self.tokens] or [""]),
@@ -71,7 +72,10 @@ class Layout:
         for lattice in grids.lattices(self._rules):
             box = around(lattice)
             held = [token for token in upright if is_within(token, box)]
-            if any(is_within(each, box) for each in settled) or self._is_chart(box):
+            taken = sum(
+                (s.right - s.left) * (s.bottom - s.top) for s in settled if is_within(s, box)
+            )  # a cell may hold a small table, which then follows its own
+            if taken > 0.25 * box.width * box.height or self._is_chart(box):
                 continue
             if found := grids.ruled_table(lattice, held, self._dividers, self.style):
                 settled.append(Settled(*box, [found]))
@@ -97,6 +101,7 @@ class Layout:
                 item
             )
         blocks = self._mended([block for at in sorted(parts) for block in self.arrange(parts[at])])
+        blocks = with_headers(blocks, self.tokens, self.style)
         for table in (block for block in blocks if block.kind == "table"):
             add_signs(table, self.signs)
         return [*top, *self._in_tagged_order(blocks), *self._asides(turned), *bottom]

@@ -1,5 +1,6 @@
 """Which of a table's lines make one row, and which rows are its header."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -9,6 +10,7 @@ from intarsia_media.words import Box
 from intarsia_pipelines.documents.layout.lines import Run, around, is_number
 
 MAX_HEADER_ROWS = 4
+_YEARS = re.compile(r"\(?(?:19|20)\d\d(?:[-–/](?:19|20)?\d\d)?\)?(?: ?FY)?")
 
 
 @dataclass
@@ -103,7 +105,7 @@ def _continues(row: list[Line], line: Line, is_close: bool, is_banded: bool, is_
 def count_header_rows(rows: Sequence[Sequence[Line]], rules: Sequence[Box]) -> int:
     def has_amounts(row: Sequence[Line]) -> bool:
         texts = (run.text for line in row for _, _, run in line.parts)
-        return any(is_number(text) and not _is_period(text) for text in texts)
+        return any(is_number(text) and not is_period(text) for text in texts)
 
     def is_bold(row: Sequence[Line]) -> bool:
         return all(line.run.is_bold for line in row)
@@ -129,6 +131,6 @@ def count_header_rows(rows: Sequence[Sequence[Line]], rules: Sequence[Box]) -> i
     return count
 
 
-def _is_period(text: str) -> bool:
+def is_period(text: str) -> bool:
     """Years and quarters head columns."""
-    return (text.strip("FY ")[:2] in ("19", "20") and len(text.strip("FY ")) == 4) or text[0].isalpha()
+    return bool(_YEARS.fullmatch(text)) or text[0].isalpha()

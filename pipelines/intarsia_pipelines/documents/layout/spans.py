@@ -9,21 +9,24 @@ from intarsia_pipelines.documents.blocks import BOLD, CODE, ITALIC, LOWERED, RAI
 from intarsia_pipelines.documents.layout.lines import Run, Token, are_spaced, is_unspaced
 
 _HYPHENS = "-\u2010\u00ad"
-_PUNCTUATION = ".,;:!?()[]\"'“”‘’"
+PUNCTUATION = ".,;:!?()[]\"'“”‘’"
 # These keep their hyphen far more often than they are a word's first syllable.
 _PREFIXES = frozenset({"non", "self", "well", "half", "cross", "long", "short", "high", "low", "third"})
 _SUFFIXES = frozenset(
     {"based", "related", "specific", "driven", "oriented", "known", "term", "scale", "free"}
 )
+# These mean one thing with the hyphen and another without.
+_TWO_SENSES = re.compile(r"(?i)re-(?:sign(?:s|ed|ing)?|sent|sort(?:ed)?|creat(?:e|ion)|cover|form)|co-op")
 _ADDRESS = re.compile(r"https?://|www\.")
 
 
 class Speller:
     """Knows a page's words, which tell a hyphen that belongs to a word from one that only breaks it."""
 
-    def __init__(self, tokens: Iterable[Token], is_tagged: bool) -> None:
-        self._known = {token.text.strip(_PUNCTUATION).casefold() for token in tokens}
+    def __init__(self, words: Iterable[str], is_tagged: bool) -> None:
+        self._known = {word.strip(PUNCTUATION).casefold() for word in words}
         self._is_tagged = is_tagged  # word processors and browsers seldom break words
+        self.guesses: set[str] = set()  # words that lost their hyphen, though the page did not show it
 
     def spans(self, lines: Sequence[Run], breaks: Sequence[bool] = (), plain: str = "") -> list[Span]:
         """`breaks` says which lines start anew. The styles in `plain` are left out."""
@@ -42,6 +45,11 @@ class Speller:
             if start in ("and", "or", "und", "oder"):  # as in "pre- and post-war"
                 return [*spans, Span(" "), *following]
             if self._only_breaks(end, start):
+                word = (end + start).strip(PUNCTUATION)
+                if (word.replace(end[-1], "")).casefold() not in self._known:
+                    if _TWO_SENSES.fullmatch(word):
+                        return _with_doubt(spans, following, start)
+                    self.guesses.add(word)
                 last = last._replace(text=last.text[:-1])
             return [*spans[:-1], last, *following]
         is_address = _ADDRESS.search(end) and end[-1] in "/_=" and start[:1].islower() and "/" in start
@@ -51,7 +59,7 @@ class Speller:
         return [*spans, Span("\n" if is_break else " "), *following]
 
     def _only_breaks(self, end: str, start: str) -> bool:
-        first, second = end[:-1].strip(_PUNCTUATION), start.strip(_PUNCTUATION)
+        first, second = end[:-1].strip(PUNCTUATION), start.strip(PUNCTUATION)
         if end[-1] == "\u00ad" or (first + second).casefold() in self._known:
             return True
         if not (first[-1:].isalpha() and second[:1].isalpha()) or _ADDRESS.search(end):
@@ -62,6 +70,13 @@ class Speller:
         if f"{first}-{second}" in self._known or first in _PREFIXES or second in _SUFFIXES or len(first) < 2:
             return False
         return not (self._is_tagged and end[-1] == "-") and "-" not in first
+
+
+def _with_doubt(spans: list[Span], following: list[Span], start: str) -> list[Span]:
+    """Joined as they are printed, with the word's second half marked."""
+    first = following[0]
+    marked = first._replace(text=start, style=first.style.replace(UNSURE, "") + UNSURE)
+    return [*spans, marked, first._replace(text=first.text[len(start) :]), *following[1:]]
 
 
 def line_spans(line: Run, plain: str = "") -> list[Span]:

@@ -45,7 +45,7 @@ class Place:
 
 def table_at(lines: Sequence[Run], chunks: Sequence[list[Run]], start: int) -> int:
     """Where the lines end that could be a table with the one at `start`."""
-    if len(chunks[start]) < 2:
+    if len(chunks[start]) < 2 or CAPTION.match(lines[start].text):
         return start
     fullest, end, num_full = chunks[start], start + 1, 1
     wrap_gap = 0.0  # above the latest line that only adds to a cell

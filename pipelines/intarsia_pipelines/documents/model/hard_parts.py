@@ -27,6 +27,7 @@ TILE = 512  # pixels a side, of what a small model's tower takes at once
 EM_PIXELS = 22  # type of this size is read well
 MAX_TILES = 4  # a side
 LEAST_LIKENESS, MAX_COMPARED = 0.65, 3000
+UNCHECKED_TABLE = "this table's rows and columns are the model's, and the page does not settle them"
 _COMMAND = re.compile(
     r"\\(?:begin|end)\s*\{[^}]*\}(?:\s*\{[lcr |]*\})?|\\(?!(?:sin|cos|tan|log|ln|exp|lim|max|min)\b)[a-zA-Z]+"
 )
@@ -70,6 +71,8 @@ class HardParts:
         table = await asyncio.to_thread(placing.placed_table, answer, tokens, layout.style)
         if table:
             add_signs(table, layout.signs)
+            # The words bear out many a wrong shape, so only two that agree are trusted.
+            table.doubt = table.doubt or UNCHECKED_TABLE * (table.rows() != block.rows())
         return [table or replace(block, hard=False)]
 
     async def _in_order(self, layout: Layout) -> list[Block]:

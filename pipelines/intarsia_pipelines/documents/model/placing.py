@@ -80,7 +80,7 @@ def placed_table(answer: str, tokens: Sequence[Token], style: Style) -> Block | 
 
 
 def placed_page(answer: str, page: PageWords, layout: Layout) -> list[Block]:
-    """In the order of the model's boxes. Nothing, if they miss many words."""
+    """In the order of the model's boxes. Nothing, if they miss many words or leave the order in doubt."""
     boxes = [
         Box(left * page.width, top * page.height, right * page.width, bottom * page.height)
         for left, top, right, bottom in (element.box for element in doctags.elements(answer))
@@ -89,7 +89,9 @@ def placed_page(answer: str, page: PageWords, layout: Layout) -> list[Block]:
     if not boxes or inside < AGREEMENT * len(layout.tokens):
         return []
     blocks = layout.blocks(boxes)
-    return [*noting_doubts(blocks), *layout.comments()] if has_the_words(blocks, layout.tokens) else []
+    if layout.is_in_doubt or not has_the_words(blocks, layout.tokens):
+        return []
+    return [*noting_doubts(blocks), *layout.comments()]
 
 
 def _nearest(spans: dict[int, list[tuple[float, float]]], start: float, end: float) -> int:

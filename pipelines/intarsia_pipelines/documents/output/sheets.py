@@ -3,15 +3,18 @@
 import re
 from collections import Counter, deque
 from dataclasses import dataclass, field
+from math import inf
 
 from intarsia_media.words import Box
 from intarsia_pipelines.documents.blocks import Block, Span, marked
+from intarsia_pipelines.documents.layout.headers import columns_of
 from intarsia_pipelines.documents.layout.margins import PAGE_NUMBER
-from intarsia_pipelines.documents.layout.spans import Speller, merged
+from intarsia_pipelines.documents.layout.spans import PUNCTUATION, Speller, merged
 from intarsia_pipelines.documents.reading import SECOND_TRY, TEXT_LAYER, Reading
 
 NEIGHBOURS = 2  # pages on each side, since a book's left and right pages have heads of their own
 MAX_LEVEL = 6
+MAX_COMPOUNDS = 20_000
 WATERMARK = 24  # points: no running head is so large
 NOWHERE = Box(0, 0, 0, 0)
 _SOURCE_NOTES = {
@@ -30,6 +33,7 @@ class Sheet:
     blocks: list[Block]
     size: tuple[float, float]  # in the units of its blocks' boxes
     margin_texts: list[tuple[str, float]] = field(default_factory=list)  # and their heights on the page
+    first_text: tuple[str, float] = ("", -inf)  # which a title close below may have kept out of the margin
 
 
 def sheet_of(number: int, reading: Reading) -> Sheet:
@@ -62,7 +66,10 @@ def sheet_of(number: int, reading: Reading) -> Sheet:
         for block in blocks
         if block.marginal or block.kind in ("head", "foot")
     ]
-    return Sheet(number, reading, notes + blocks, size, margins)
+    sheet = Sheet(number, reading, notes + blocks, size, margins)
+    if blocks and blocks[0].spans:
+        sheet.first_text = _without_number(blocks[0]), blocks[0].box.top
+    return sheet
 
 
 def mark(number: int, doubt: str) -> str:
@@ -70,15 +77,20 @@ def mark(number: int, doubt: str) -> str:
 
 
 class Outline:
-    """What the whole document says: how its headings rank, and which pages to check."""
+    """What the whole document says: how its headings rank, how it spells, and which pages to check."""
 
     def __init__(self) -> None:
         self.doubtful: dict[int, str] = {}
+        self.compounds: set[str] = set()  # words that it spells with a hyphen
         self._sizes: Counter[int] = Counter()
 
     def add(self, number: int, reading: Reading) -> None:
         if found := reading.fault or next(iter(reading.doubts), ""):
             self.doubtful[number] = found
+        if len(self.compounds) < MAX_COMPOUNDS:
+            texts = (span.text for block in reading.blocks for span in block.all_spans() if "-" in span.text)
+            words = (word for text in texts for word in text.casefold().split() if "-" in word)
+            self.compounds.update(word.strip(PUNCTUATION) for word in words if len(word) < 40)
         self._sizes.update(
             _rank(block) for block in reading.blocks if block.kind == "heading" and not block.marginal
         )
@@ -114,7 +126,7 @@ class Binder:
         for block in sheet.blocks:
             # A watermark such as VOID bears on the sense, so it is given where it first appears.
             near = self._done if block.size > WATERMARK else (*self._done, *self._waiting)
-            others = (each for other in near for each in other.margin_texts)
+            others = (each for other in near for each in (*other.margin_texts, other.first_text))
             text = _without_number(block) if block.marginal else None
             if any(
                 text == other and abs(top - block.box.top) < 0.02 * sheet.size[1] for other, top in others
@@ -124,10 +136,14 @@ class Binder:
                 block.kind = "text"
             elif block.kind == "heading":
                 block.level = self._outline.level_of(block)
+        for word in sheet.reading.joined:
+            if word.casefold() in self._outline.compounds:
+                _restore_hyphen(sheet, word)
         if self._done and self._done[-1].number == sheet.number - 1:
             _continue_table(self._done[-1], sheet)
         if self._waiting and self._waiting[0].number == sheet.number + 1:
-            _finish_word(sheet, self._waiting[0])
+            _finish_word(sheet, self._waiting[0], self._outline.compounds)
+            _finish_row(sheet, self._waiting[0])
         self._done.append(sheet)
         return sheet
 
@@ -145,7 +161,14 @@ def is_aside(block: Block) -> bool:
     return block.kind in ("head", "foot", "footnote", "note") or block.marginal
 
 
-def _finish_word(sheet: Sheet, following: Sheet) -> None:
+def _restore_hyphen(sheet: Sheet, word: str) -> None:
+    pattern = re.compile(rf"\b{re.escape(word.replace('-', ''))}\b")
+    for block in sheet.blocks:
+        for spans in (block.spans, *(cell.spans for cell in block.cells)):
+            spans[:] = [span._replace(text=pattern.sub(lambda _: word, span.text)) for span in spans]
+
+
+def _finish_word(sheet: Sheet, following: Sheet, compounds: set[str]) -> None:
     """One that a hyphen breaks at the page's end is given whole, on the page where it begins."""
     last = next((block for block in reversed(sheet.blocks) if not is_aside(block)), None)
     first = next((block for block in following.blocks if not is_aside(block)), None)
@@ -153,8 +176,31 @@ def _finish_word(sheet: Sheet, following: Sheet) -> None:
         return
     rest, _, others = first.spans[0].text.partition(" ")
     if re.search(r"[^\W\d][-\u2010]$", last.text) and rest[:1].islower() and others:
-        last.spans = merged(Speller((), False).joined(last.spans, [first.spans[0]._replace(text=rest)]))
+        last.spans = merged(
+            Speller(compounds, False).joined(last.spans, [first.spans[0]._replace(text=rest)])
+        )
         first.spans[0] = first.spans[0]._replace(text=others)
+
+
+def _finish_row(sheet: Sheet, following: Sheet) -> None:
+    """The rest of a cell that the page's end cut goes back to its row, so that the table can go on."""
+    last = next((block for block in reversed(sheet.blocks) if not is_aside(block)), None)
+    body = [block for block in following.blocks if block.marginal or not is_aside(block)]
+    at = next((at for at, block in enumerate(body) if block.kind == "table"), 0)
+    if not (last and last.kind == "table" and at and last.box.bottom > 0.7 * sheet.size[1]):
+        return
+    rest, table = body[at - 1], body[at]
+    if rest.kind != "text" or not all(map(is_aside, body[: at - 1])) or table.shape[1] != last.shape[1]:
+        return
+    if table.box.top - rest.box.bottom > 2 * rest.size or abs(rest.size - table.size) > 0.1 * table.size:
+        return
+    met = [at for at, (a, b) in columns_of(last).items() if a < rest.box.right and rest.box.left < b]
+    for cell in last.cells:
+        is_cut = [cell.column] == met and cell.row + cell.height == last.shape[0] and " " in cell.text
+        if is_cut and (cell.column or rest.text[0].islower()):
+            lines = [span._replace(text=span.text.replace("\n", " ")) for span in rest.spans]
+            cell.spans[:] = merged(Speller((), False).joined(cell.spans, lines))
+            following.blocks.remove(rest)
 
 
 def _continue_table(before: Sheet, sheet: Sheet) -> None:
@@ -194,16 +240,7 @@ def _has_own_header(table: Block) -> bool:
 
 def _columns_match(one: Block, other: Block) -> bool:
     """Whether each column lies under its like, give or take the margins of left and right pages."""
-
-    def extents(table: Block) -> dict[int, tuple[float, float]]:
-        found: dict[int, tuple[float, float]] = {}
-        for cell in table.cells:
-            if cell.box and cell.width == 1:
-                left, right = found.get(cell.column, (cell.box.left, cell.box.right))
-                found[cell.column] = min(left, cell.box.left), max(right, cell.box.right)
-        return found
-
-    above, below = extents(one), extents(other)
+    above, below = columns_of(one), columns_of(other)
     return any(
         all(
             above[at][0] < below[at][1] + shift and below[at][0] + shift < above[at][1]
