@@ -45,6 +45,8 @@ def test_a_file_comes_back_byte_for_byte_under_its_own_name(client, http):
 
 
 def test_files_are_listed_in_pages_even_while_they_are_deleted(client):
+    for left_by_another_test in client.files.list(purpose="vision"):
+        client.files.delete(left_by_another_test.id)
     ids = [client.files.create(file=("a.png", b"x"), purpose="vision").id for _ in range(5)]
     assert [file.id for file in client.files.list(purpose="vision", limit=2, order="asc")] == ids
     assert [client.files.delete(file.id).id for file in client.files.list(purpose="vision", limit=2)] == ids[
