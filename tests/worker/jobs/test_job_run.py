@@ -39,6 +39,7 @@ async def take_over(*logged, **fields):
         renderer=PromptRenderer(family, load_tokenizer(family)),
         schemas=SchemaGuard(),
         embeddings=HeldEmbeddings(0),
+        embedder=None,
         keeper=Mock(append=lambda _, event: log.append(event)),
     )
     await JobRun(lease, services, lambda: True).run()
