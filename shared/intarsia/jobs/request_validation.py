@@ -25,7 +25,8 @@ M = TypeVar("M", bound=BaseModel)
 class Schema(BaseModel):
     """An object in a request. Unknown fields are kept for `ignored_fields`, and null means left out."""
 
-    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+    # Built at its first use, so that a start does not wait for every dialect.
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False, defer_build=True)
 
     @model_validator(mode="before")
     @classmethod
