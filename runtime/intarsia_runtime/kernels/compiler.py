@@ -1,5 +1,7 @@
-"""Compiles the kernels to an object file. No kernel depends on a model's shapes, so this runs once."""
+"""Compiles the kernels to object files. No kernel depends on a model's shapes, so this runs once."""
 
+from collections.abc import Sequence
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,7 @@ from intarsia_runtime.kernels.experts import (
 from intarsia_runtime.kernels.float_products import add_float_products
 from intarsia_runtime.kernels.kept_formats import keep_levels, make_plain
 from intarsia_runtime.kernels.language import F32, I32, Code, Float, Pointer, Words
-from intarsia_runtime.kernels.library import OBJECT_FILE, Kernel, parameters
+from intarsia_runtime.kernels.library import OBJECT_FILES, Kernel, parameters
 from intarsia_runtime.kernels.narrow_formats import round_weights
 from intarsia_runtime.kernels.normed_rows import (
     add_normalised,
@@ -73,29 +75,44 @@ KERNELS: tuple[Kernel, ...] = (
     sum_table_rows,
 )
 _SHORT_KERNELS = (multiply_short, layer_norm_short)
-_FOR_QUANTISED: tuple[Kernel, ...] = (*KEPT_PRODUCTS.values(), multiply_widest, keep_levels, make_plain)
+FOR_QUANTISED: tuple[Kernel, ...] = (*KEPT_PRODUCTS.values(), multiply_widest, keep_levels, make_plain)
+
+
+def usual_kernels(target: Target) -> tuple[Kernel, ...]:
+    return KERNELS + _SHORT_KERNELS * target.has_short_products
 
 
 def build(folder: Path, target: Target) -> None:
-    module, machine = optimised_module(target)
-    (folder / OBJECT_FILE).write_bytes(machine.emit_object(module))
+    """Compiles half in another process, since a first answer waits for this and LLVM uses one core."""
+    kernels, (ours, theirs) = usual_kernels(target), (folder / name for name in OBJECT_FILES)
+    other = get_context("fork").Process(target=_write, args=(theirs, target, kernels[1::2]))
+    other.start()
+    try:
+        _write(ours, target, kernels[::2], with_scheduler=True)
+    finally:
+        other.join()
+    if other.exitcode:
+        raise RuntimeError(f"the process that compiles half of the kernels ended with {other.exitcode}")
 
 
 def build_for_quantised(folder: Path, target: Target) -> None:
-    module, machine = optimised_module(target, for_quantised=True)
-    (folder / OBJECT_FILE).write_bytes(machine.emit_object(module))
+    _write(folder / OBJECT_FILES[0], target, FOR_QUANTISED)
 
 
-def optimised_module(target: Target, for_quantised: bool = False) -> tuple[Any, Any]:
+def _write(path: Path, target: Target, kernels: Sequence[Kernel], with_scheduler: bool = False) -> None:
+    module, machine = optimised_module(target, kernels, with_scheduler)
+    path.write_bytes(machine.emit_object(module))
+
+
+def optimised_module(target: Target, kernels: Sequence[Kernel], with_scheduler: bool) -> tuple[Any, Any]:
     """The kernels as an LLVM module, and the machine that turns it into code."""
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     source = ir.Module()
     source.triple = "-".join([target.machine, *binding.get_process_triple().split("-")[1:]])
-    usual = KERNELS + _SHORT_KERNELS * target.has_short_products
-    for kernel in _FOR_QUANTISED if for_quantised else usual:
+    for kernel in kernels:
         _emit_kernel(source, target, kernel)
-    if not for_quantised:
+    if with_scheduler:
         emit_scheduler(source, target)
 
     features = ",".join(f"+{feature}" for feature in target.features)

@@ -10,7 +10,7 @@ from llvmlite import binding
 from intarsia_runtime.artifacts import load_artifact
 from intarsia_runtime.kernels.targets import Target
 
-OBJECT_FILE = "kernels.o"
+OBJECT_FILES = ("kernels-1.o", "kernels-2.o")
 
 # Emits the code of one task, given (code, first item, last item, part) and its own arguments by keyword.
 Kernel = Callable[..., None]
@@ -24,15 +24,16 @@ def parameters(kernel: Kernel) -> dict[str, type]:
 
 
 class Library:
-    def __init__(self, object_file: Path, *more: Path) -> None:
-        self.name = object_file.parent.name  # changes with the source and the target
+    def __init__(self, folder: Path, *more: Path) -> None:
+        """Links the object files in `folder` with `more` of them."""
+        self.name = folder.name  # changes with the source and the target
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
         machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine()
         # llvmlite's memory manager keeps code and constants together, within reach of short addresses.
         # It aborts on an object that names outside symbols, so the kernels name none.
         self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine, use_lmm=True)
-        for path in (object_file, *more):
+        for path in (*(folder / name for name in OBJECT_FILES), *more):
             self._engine.add_object_file(str(path))
         self._engine.finalize_object()
 
@@ -51,14 +52,12 @@ def load_library(cache_dir: Path, target: Target, for_quantised: bool = False) -
         "llvmlite": llvmlite.__version__,
     }
     builder = "intarsia_runtime.kernels.compiler:build"
-    folder, library = load_artifact(
-        lambda folder: Library(folder / OBJECT_FILE), cache_dir, "cpu-kernels", depends_on, builder, target
-    )
+    folder, library = load_artifact(Library, cache_dir, "cpu-kernels", depends_on, builder, target)
     if not for_quantised:
         return library
 
     def load_both(own: Path) -> Library:
-        return Library(folder / OBJECT_FILE, own / OBJECT_FILE)
+        return Library(folder, own / OBJECT_FILES[0])
 
     depends_on["for"], builder = "quantised checkpoints", f"{builder}_for_quantised"
     return load_artifact(load_both, cache_dir, "cpu-kernels", depends_on, builder, target)[1]

@@ -8,7 +8,7 @@ import pytest
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize, quantize
 
 from intarsia.settings import Settings
-from intarsia_runtime.kernels.compiler import optimised_module
+from intarsia_runtime.kernels.compiler import FOR_QUANTISED, optimised_module
 from intarsia_runtime.kernels.formats import GROUP, MIXER
 from intarsia_runtime.kernels.kept_formats import kept_type, make_plain
 from intarsia_runtime.kernels.library import load_library
@@ -110,7 +110,7 @@ def test_portable_code_gives_the_same_product():
     ids=lambda each: each.name,
 )
 def test_they_compile_for_other_cpus(target):
-    module, machine = optimised_module(target, for_quantised=True)
+    module, machine = optimised_module(target, FOR_QUANTISED, with_scheduler=False)
     assembly = machine.emit_assembly(module)
     assert re.search(INSTRUCTIONS[target.name], assembly)
     assert not re.findall(r"^\s+(?:callq|bl)\s+\w+", assembly, re.MULTILINE)

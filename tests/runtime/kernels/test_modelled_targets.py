@@ -8,7 +8,7 @@ import pytest
 from intarsia.settings import Settings
 from intarsia_runtime.kernels import compiler
 from intarsia_runtime.kernels.language import I32, Code
-from intarsia_runtime.kernels.library import OBJECT_FILE, Library
+from intarsia_runtime.kernels.library import Library
 from intarsia_runtime.kernels.targets import TARGETS, best_target, host_targets
 from intarsia_worker.runners.native import NativeRunner
 from tests.runtime.kernels.native_reference import RandomDecoder, batch_of, random_prompt
@@ -61,4 +61,4 @@ def test_the_vnni_targets_give_the_portable_codes_bits(target, monkeypatch, tmp_
     monkeypatch.setattr(Code, "call", call_or_model)
     compiler.build(tmp_path, replace(target, machine=host.machine, cpu=host.cpu, features=host.features))
     assert modelled == {f"llvm.x86.avx512.vpdpbusd.{target.register_bits}"}
-    np.testing.assert_array_equal(logits_on(Library(tmp_path / OBJECT_FILE), monkeypatch), expected)
+    np.testing.assert_array_equal(logits_on(Library(tmp_path), monkeypatch), expected)

@@ -5,7 +5,7 @@ from llvmlite import binding
 
 from intarsia.errors import ConfigError
 from intarsia_runtime.kernels import targets
-from intarsia_runtime.kernels.compiler import optimised_module
+from intarsia_runtime.kernels.compiler import optimised_module, usual_kernels
 
 INSTRUCTIONS = {
     "avx512-vnni": r"vpdpbusd\s+%zmm",
@@ -23,7 +23,7 @@ INSTRUCTIONS = {
     ids=lambda t: t.name,
 )
 def test_a_target_that_cannot_run_here_compiles_to_its_own_instructions(target):
-    module, machine = optimised_module(target)
+    module, machine = optimised_module(target, usual_kernels(target), with_scheduler=True)
     assembly = machine.emit_assembly(module)
     assert re.search(INSTRUCTIONS[target.name], assembly)
     assert ("zmm" in assembly) == (target.register_bits == 512)
