@@ -25,6 +25,8 @@ from intarsia_runtime.steps import step, taking_turns
 QUIET_SECONDS = 15  # before a hub that is slow to answer is mentioned
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SNAPSHOT = re.compile(r"(.*)/models--([^/]+)/snapshots/([0-9a-f]{40})/(.+)")
+# The decoders that can be embedders. Others skip the look at the hub's file list, which is slow to import.
+_MAY_POOL = ("qwen3", "qwen3_vl")
 _SMALL_FILES = (
     "config.json",
     "adapter_config.json",
@@ -206,7 +208,7 @@ def _lacks_module_list(folder: Path, config: dict[str, Any]) -> bool:
     is_reranker = "ForSequenceClassification" in str(config.get("architectures"))
     if path.exists() or is_reranker or (sees_images(config) and not has_decoder(config)):
         return False
-    return not has_decoder(config) or bool(unfetched_from(path))
+    return not has_decoder(config) or (config.get("model_type") in _MAY_POOL and bool(unfetched_from(path)))
 
 
 def _is_complete(folder: Path) -> bool:
