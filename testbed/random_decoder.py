@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import ml_dtypes
 import numpy as np
 
+from intarsia_runtime.checkpoints.checkpoint import Rounding
 from intarsia_runtime.models.base import DecoderSpec, rope_frequencies
 from intarsia_runtime.models.layers import Attention, Layer, RmsNorm, SwiGlu
 from intarsia_worker.runners.base import NO_SLOT, StateMoves, StepBatch
@@ -47,6 +48,9 @@ class RandomFamily:
         self.decoder = spec
         fingerprint = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
         self.checkpoint = SimpleNamespace(fingerprint=fingerprint, holds_only_ir=False)
+
+    def decoder_roundings(self) -> dict[str, Rounding]:
+        return {}
 
     def decoder_weights(self):
         spec, random = self.decoder, np.random.default_rng(0)

@@ -26,6 +26,9 @@ class RandomDecoder:
         weights = list(self.decoder_weights())
         return SimpleNamespace, (), {"decoder": self.decoder, "decoder_weights": weights.copy}
 
+    def decoder_roundings(self):
+        return {}
+
     def decoder_weights(self):
         spec, random = self.decoder, np.random.default_rng(0)
         hidden, attention = spec.hidden_size, spec.attention
