@@ -111,7 +111,9 @@ async def test_the_first_qwen_vl_is_refused(server):
 async def test_only_the_embedding_table_is_read(model, server, monkeypatch):
     read, reader = [], checkpoint.read_tensors
     monkeypatch.setattr(
-        checkpoint, "read_tensors", lambda path, names: read.extend(names) or reader(path, names)
+        checkpoint,
+        "read_tensors",
+        lambda path, names, *more: read.extend(names) or reader(path, names, *more),
     )
     async with model.engine(server.url):
         assert read == ["model.text_model.embed_tokens.weight"]
