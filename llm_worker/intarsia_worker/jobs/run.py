@@ -127,8 +127,8 @@ class JobRun:
         if not self._unfinished_choices():  # only the final event is missing, which needs no image
             self._ended.set_result(None)
             return
+        self._loader.given_schema = sampling.json_schema  # before `_compile_schema` rewrites it
         if self.job.only_counts:
-            self._loader.given_schema = sampling.json_schema
             self._result.usage = await self._loader.count(self.job)
             self._ended.set_result(None)
             return
@@ -142,7 +142,6 @@ class JobRun:
 
     def _compile_schema(self) -> None:
         sampling, chat = self.job.sampling, self.job.chat
-        self._loader.given_schema = sampling.json_schema
         sampling.json_schema, keywords = enforceable_schema(sampling.json_schema)
         self._unenforced = [f"response_format.json_schema.schema.{keyword}" for keyword in keywords]
         begun = "".join(part.text for part in chat.messages[-1].parts) if chat.continue_final_message else ""
