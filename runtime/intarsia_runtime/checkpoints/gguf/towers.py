@@ -104,7 +104,7 @@ def _idefics3(file: GgufFile, own: Mapping[str, Any], ids: Mapping[str, int], mo
         "scale_factor": own["projector.scale_factor"],
         "image_token_id": ids["<image>"],
     }
-    edges = {"max_image_size": tile, "size": own.get("preproc_image_size", 4 * tile)}
+    edges = {"max_image_size": tile, "size": own.get("preproc_image_size") or 4 * tile}
     names = {"v.post_ln": f"{root}post_layernorm", "mm.model.fc": "model.connector.modality_projection.proj"}
     tensors = _take(file, names | _clip_names(file, root))
     return Tower(
