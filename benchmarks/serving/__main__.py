@@ -57,6 +57,16 @@ PROFILES: dict[str, dict[str, object]] = {
         "cold_gflop": 1350,
         "step_mb": 1210,
     },
+    "gguf": {"config": DEFAULT_SERVERS.with_name("gguf.toml"), "ahead": True},
+    "gguf-text": {
+        "config": DEFAULT_SERVERS.with_name("gguf.toml"),
+        "ahead": True,
+        "text_only": True,
+        "workloads": ["cold", "start", "decode-1", "decode-8", "decode-32", "memory", "idle"],
+        "end_tokens": [0, 2],
+        "cold_gflop": 50,
+        "step_mb": 1140,
+    },
 }
 
 
@@ -96,6 +106,7 @@ def _parser() -> argparse.ArgumentParser:
         help="a variable for the commands",
     )
     add("--subject", default="intarsia", help="the server held to the targets (default: %(default)s)")
+    parser.set_defaults(ahead=False, text_only=False)  # only a profile sets these
     add(
         "--workloads",
         nargs="+",
@@ -177,6 +188,7 @@ def _measure(options: argparse.Namespace) -> Results:
         budget_s=options.budget,
         out=options.out,
         pages=load_pages(options.pages) if options.pages else (),
+        text_only=options.text_only,
     )
     results = Results(
         started=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
@@ -187,6 +199,7 @@ def _measure(options: argparse.Namespace) -> Results:
         step_mb=options.step_mb,
         question_count=len(questions),
         machine=machine,
+        ahead=options.ahead,
     )
     options.out.mkdir(parents=True, exist_ok=True)
     asyncio.run(_run_until_signalled(Runner(plan, results)))

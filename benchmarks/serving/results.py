@@ -47,6 +47,7 @@ class Results:
     machine: Machine
     servers: dict[str, ServerResult] = field(default_factory=dict)
     elapsed_s: float = 0.0
+    ahead: bool = False  # the target of every row is to be ahead of every peer
 
     # Noise only ever lowers a machine's rate, so the limits use the best reading.
     @property

@@ -33,6 +33,7 @@ class Plan:
     budget_s: float
     out: Path
     pages: Sequence[SamplePage] = ()
+    text_only: bool = False
 
 
 class Runner:
@@ -72,9 +73,8 @@ class Runner:
         result = ServerResult(command=" ".join(spec.command.split()), env=spec.env, python=spec.python)
         self._results.servers[spec.name] = result
         has_small_images = any(name in SMALL_WORKLOADS for name in plan.workloads)
-        return Trial(
-            server, result, plan.pictures, plan.questions, plan.budget_s, plan.pages, has_small_images
-        )
+        inputs = plan.pictures, plan.questions, plan.budget_s, plan.pages
+        return Trial(server, result, *inputs, has_small_images, plan.text_only)
 
     def _measure_machine(self) -> None:
         machine = self._results.machine

@@ -1,7 +1,7 @@
 """The rows of the table, and whether the subject meets the target of each."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from benchmarks.serving.results import Results
 
@@ -65,7 +65,8 @@ class Check:
 
 
 def measured_rows(results: Results) -> list[Row]:
-    return [row for row in ROWS if any(server.samples.get(row.name) for server in results.servers.values())]
+    rows = [row for row in ROWS if any(server.samples.get(row.name) for server in results.servers.values())]
+    return [replace(row, lead=1, python_peers_only=False) for row in rows] if results.ahead else rows
 
 
 def check_lead(results: Results, row: Row) -> Check | None:
@@ -85,7 +86,10 @@ def check_lead(results: Results, row: Row) -> Check | None:
     if own is None or not peers:
         return Check(row.name, "", target, None)
     best = (max if row.higher_is_better else min)(peers, key=lambda name: peers[name])
-    ratio = own / peers[best] if row.higher_is_better else peers[best] / own
+    above, below = (own, peers[best]) if row.higher_is_better else (peers[best], own)
+    if not below:  # a server may idle at no cost
+        return Check(row.name, "", target, above > 0)
+    ratio = above / below
     met = ratio > 1 if row.lead == 1 else ratio >= row.lead
     # Rounding down never shows a missed target as reached.
     return Check(row.name, f"{math.floor(round(ratio * 100, 6)) / 100:.2f}x {best}", target, met)
@@ -95,7 +99,7 @@ def check_limits(results: Results) -> list[Check]:
     """Compare the subject with what the machine allows."""
     subject = results.servers.get(results.subject)
     checks: list[Check] = []
-    if subject is None:
+    if subject is None or results.ahead:
         return checks
     if (cold := subject.median("cold")) is not None:
         factor = cold / results.cold_floor_s

@@ -61,6 +61,7 @@ class Trial:
     budget_s: float
     pages: Sequence[SamplePage] = ()
     has_small_images: bool = True
+    text_only: bool = False  # questions about an image are sent without it
     recent: deque[str] = field(default_factory=lambda: deque(maxlen=REPEAT_DISTANCE + 1))
     _new_images: Iterator[int] = field(default_factory=count)
     _image_questions: Iterator[int] = field(default_factory=count)
@@ -72,7 +73,8 @@ class Trial:
         return self.server.tree
 
     def image_body(self, image_url: str) -> bytes:
-        return self.server.body(image_question(next(self._image_questions)), image_url, SHORT_TOKENS)
+        question = image_question(next(self._image_questions))
+        return self.server.body(question, None if self.text_only else image_url, SHORT_TOKENS)
 
     async def ask_about(self, image_url: str) -> float:
         answer = await self.server.send(self.image_body(image_url))

@@ -16,6 +16,7 @@ from benchmarks.serving import __main__ as command
 from benchmarks.serving import inputs, machine, workloads
 from benchmarks.serving.process import ProcessTree
 from benchmarks.serving.results import Results
+from benchmarks.serving.targets import check_lead, measured_rows
 from tests.media.samples import RED, colour_pdf
 from tests.support.text_pdfs import text_pdf
 
@@ -179,6 +180,17 @@ def test_the_hybrid_profile_asks_two_questions_about_each_photo(run, tmp_path):
     assert status == 0 and len(results.servers["one"].samples["hybrid-again"]) == 2
     asked = [(each["image"], each["question"]) for each in requests_in(tmp_path / "one") if each["image"]]
     assert len(set(asked)) == 4 and list(Counter(image for image, _ in asked).values()) == [2, 2]
+
+
+def test_the_text_profile_sends_no_image_and_holds_every_row_against_any_peer(run, tmp_path):
+    flags = "--profile", "gguf-text", "--rounds", 1, "--subject", "one"
+    status, results = run({"one": "", "two": ""}, *flags)
+
+    assert status == 0 and not any(request["image"] for request in requests_in(tmp_path / "one"))
+    results.servers["one"].samples |= {"start": [3.0], "memory": [1.0], "idle": [0.0]}
+    results.servers["two"].samples |= {"start": [2.0], "memory": [1.1], "idle": [0.0]}
+    met = {row.name: check_lead(results, row).met for row in measured_rows(results)}
+    assert (met["start"], met["memory"], met["idle"]) == (False, True, False) and None not in met.values()
 
 
 @pytest.mark.slow
