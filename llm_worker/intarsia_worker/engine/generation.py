@@ -2,20 +2,18 @@
 
 import time
 from collections.abc import Collection, Iterable
-from itertools import accumulate, count
 
 from intarsia.errors import IntarsiaError, prompt_too_long
-from intarsia.tensors import FloatArray, IntArray
+from intarsia.tensors import FloatArray
 from intarsia.v1.jobs_pb2 import Logprob, Logprobs, Sampling, Tokens
 from intarsia_runtime.tokenizers.base import Tokenizer
-from intarsia_worker.engine.drafter import Drafter
+from intarsia_worker.engine.drafting.source_text import SourceText
 from intarsia_worker.engine.penalties import Penalties
 from intarsia_worker.engine.prompt import Prompt
 from intarsia_worker.engine.protocol import Request
 from intarsia_worker.engine.repeats import Repeats
 from intarsia_worker.engine.sampler import Draw, Sampled
 from intarsia_worker.engine.sequence import Sequence
-from intarsia_worker.engine.source_text import SourceText
 from intarsia_worker.text.answer_parser import AnswerParser
 from intarsia_worker.text.answer_shape import AnswerShape
 from intarsia_worker.text.detokenizer import Detokenizer
@@ -43,13 +41,13 @@ class Generation:
         self.prompt = prompt
         self.choice = choice
         self.sequence = Sequence(list(prompt.token_ids), prompt.slots, prompt.salt, is_live)
-        self.drafter = Drafter(tokenizer, len(prompt.token_ids), source)
+        self.tokenizer = tokenizer
+        self.source = source
         self.finish_reason = ""
         self.error: IntarsiaError | None = None
         self.state: FloatArray | None = None
         self.first_token_at = self.last_token_at = 0.0
         self._sampling = sampling
-        self._tokenizer = tokenizer
         self._grammar = grammar
         # A grammar has nothing to follow an end token with, so there `ignore_eos` cannot hold.
         end_ids = () if sampling.ignore_eos and not grammar else stop_token_ids
@@ -83,12 +81,9 @@ class Generation:
         for token_id in token_ids:
             self._append(token_id, Tokens())
 
-    def draws(self, draft: list[int]) -> list[Draw]:
-        """For the next token, then for the one after each drafted token; a grammar may cut them short."""
-        masks = self._grammar.masks(draft) if self._grammar else [None] * (len(draft) + 1)
-        penalties = accumulate(draft, Penalties.after, initial=self._penalties)
-        positions = count(len(self.sequence.token_ids))
-        return list(map(self._draw, masks, penalties, positions))
+    def draw(self) -> Draw:
+        """For the next token."""
+        return self._draw(self._grammar, self._penalties, len(self.sequence.token_ids))
 
     def accept(self, sampled: Sampled) -> None:
         if sampled.token_id < 0:
@@ -108,11 +103,9 @@ class Generation:
         self.state = state
         self.finish_reason = self._unsent.finish_reason = "stop"
 
-    def record_draft(self, num_drafted: int, num_accepted: int) -> None:
-        self.drafter.record(num_accepted)
-        if self.drafter.used_source:
-            self._unsent.accepted_prediction_tokens += num_accepted
-            self._unsent.rejected_prediction_tokens += num_drafted - num_accepted
+    def record_prediction(self, num_drafted: int, num_accepted: int) -> None:
+        self._unsent.accepted_prediction_tokens += num_accepted
+        self._unsent.rejected_prediction_tokens += num_drafted - num_accepted
 
     def take_unsent(self) -> Tokens:
         unsent, self._unsent = self._unsent, Tokens(choice=self.choice)
@@ -140,7 +133,7 @@ class Generation:
         if self._detokenizer.has_stopped:
             self.finish_reason, out.stop_string = "stop", self._detokenizer.stop_string
 
-    def _draw(self, allowed: IntArray | None, penalties: Penalties, position: int) -> Draw:
+    def _draw(self, grammar: Constraint | None, penalties: Penalties, position: int) -> Draw:
         sampling, (bias_ids, bias_values) = self._sampling, penalties.biases()
         return Draw(
             num_logprobs=sampling.logprobs if sampling.HasField("logprobs") else None,
@@ -148,7 +141,7 @@ class Generation:
             repetition_penalty=penalties.repetition,
             bias_ids=bias_ids if len(bias_ids) else None,
             bias_values=bias_values,
-            allowed=allowed,
+            allowed=grammar.masks([])[0] if grammar else None,
             temperature=sampling.temperature,
             top_k=sampling.top_k,
             top_p=sampling.top_p if sampling.HasField("top_p") else 1.0,
@@ -158,6 +151,38 @@ class Generation:
 
     def _logprob(self, token_id: int, logprob: float) -> Logprob:
         return Logprob(token_id=token_id, token_bytes=self._spell(token_id), logprob=logprob)
+
+
+class Lookahead:
+    """The draws that would follow drafted tokens. It leaves no trace in the generation."""
+
+    def __init__(self, generation: Generation) -> None:
+        self.position = len(generation.sequence.token_ids)
+        self.token_ids: list[int] = []
+        self.draws = [generation.draw()]  # for the next token, then for the one after each of those
+        self._generation = generation
+        self._grammar, self._penalties = generation._grammar, generation._penalties
+
+    def push(self, token_id: int) -> bool:
+        """Refuses a token that is not allowed or would end the answer, and is then of no more use."""
+        generation, allowed = self._generation, self.draws[-1].allowed
+        if token_id in generation._stop_token_ids:
+            return False
+        try:
+            if self._grammar and allowed is not None:
+                if not allowed[token_id // 32] >> (token_id % 32) & 1:
+                    return False
+                self._grammar = self._grammar if self.token_ids else self._grammar.copy()
+                self._grammar.accept(token_id)
+                if self._grammar.is_complete:
+                    return False
+            self._penalties = self._penalties.after(token_id)
+            position = self.position + len(self.draws)
+            self.draws.append(generation._draw(self._grammar, self._penalties, position))
+        except IntarsiaError:  # the answer may never come this way
+            return False
+        self.token_ids.append(token_id)
+        return True
 
 
 def generations_of(

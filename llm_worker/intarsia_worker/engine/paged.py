@@ -16,9 +16,9 @@ from intarsia.telemetry.metrics import Metrics
 from intarsia.v1.jobs_pb2 import Tokens
 from intarsia_runtime.models.base import DecoderFamily
 from intarsia_runtime.tokenizers.base import Tokenizer
+from intarsia_worker.engine.drafting.source_text import SourceText
 from intarsia_worker.engine.generation import Generation, generations_of
 from intarsia_worker.engine.protocol import Limits, Progress, Request
-from intarsia_worker.engine.source_text import SourceText
 from intarsia_worker.engine.stepper import Stepper
 from intarsia_worker.runners import open_runner
 

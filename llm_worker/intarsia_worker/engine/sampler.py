@@ -58,7 +58,7 @@ def clocks(noise_key: tuple[int, int, int], vocab_size: int) -> tuple[FloatArray
 
 def _sample_row(row: FloatArray, draw: Draw) -> Sampled:
     logprobs = None if draw.num_logprobs is None else _log_softmax(row)
-    _adjust(row, draw)
+    adjust(row, draw)
     token_id = int(row.argmax())
     if not np.isfinite(row[token_id]):
         return Sampled(-1)
@@ -67,7 +67,7 @@ def _sample_row(row: FloatArray, draw: Draw) -> Sampled:
             row -= row[token_id]
             row /= np.float32(max(draw.temperature, 1e-30))
         weights = np.exp(row.clip(_LEAST_EXPONENT, 0, out=row), out=row)
-        token_id = _race(weights, _least_weight(weights, draw), draw.noise_key)
+        token_id = _race(weights, least_weight(weights, draw), draw.noise_key)
     if logprobs is None:
         return Sampled(token_id)
     return Sampled(token_id, float(logprobs[token_id]), _top(logprobs, draw.num_logprobs or 0))
@@ -79,7 +79,7 @@ def _log_softmax(row: FloatArray) -> FloatArray:
     return shifted
 
 
-def _adjust(row: FloatArray, draw: Draw) -> None:
+def adjust(row: FloatArray, draw: Draw) -> None:
     if draw.repeated_ids is not None:
         seen = row[draw.repeated_ids]
         penalty = draw.repetition_penalty
@@ -91,7 +91,7 @@ def _adjust(row: FloatArray, draw: Draw) -> None:
         row[bits == 0] = -np.inf
 
 
-def _least_weight(weights: FloatArray, draw: Draw) -> float:
+def least_weight(weights: FloatArray, draw: Draw) -> float:
     """Top-k, top-p and min-p each keep the tokens above some weight. The largest weight is 1."""
     least = _kth_largest(weights, draw.top_k) if 0 < draw.top_k < len(weights) else 0.0
     if draw.top_p < 1:

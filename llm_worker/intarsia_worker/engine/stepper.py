@@ -8,6 +8,9 @@ from intarsia.telemetry.metrics import Metrics
 from intarsia.tensors import FloatArray
 from intarsia_runtime.models.base import DecoderSpec
 from intarsia_worker.engine.block_pool import BlockPool
+from intarsia_worker.engine.drafting.base import Computed, Draft
+from intarsia_worker.engine.drafting.lookup import FROM_SOURCE
+from intarsia_worker.engine.drafting.planner import Planner
 from intarsia_worker.engine.generation import Generation
 from intarsia_worker.engine.pacing import Pacer
 from intarsia_worker.engine.sampler import Draw, Sampled
@@ -38,6 +41,7 @@ class Stepper:
             self.state_pool if runner.num_states else None,
         )
         self.max_model_len = _max_model_len(settings, decoder, runner.num_blocks * runner.block_size)
+        self.planner = Planner(settings.speculative_tokens, is_recurrent=bool(runner.num_states))
         self._decoder = decoder
         self._settings = settings
         self._metrics = metrics
@@ -53,11 +57,12 @@ class Stepper:
     def remove(self, generation: Generation) -> None:
         if self._generations.pop(generation.sequence, None):
             self.scheduler.remove(generation.sequence)
+            self.planner.forget(generation)
 
     def step(self) -> list[Generation] | None:
         """The generations that gained tokens or failed, or None if nothing could run."""
+        drafts = self._plan_streams()
         started = time.monotonic()
-        draws = self._plan_streams()
         preemptions = self.scheduler.num_preemptions
         chunks = self.scheduler.schedule(self._prefill_budget())
         if self.scheduler.num_preemptions > preemptions:
@@ -72,17 +77,23 @@ class Stepper:
         batch_draws: list[Draw] = []
         for chunk, generation in zip(chunks, generations, strict=True):
             if chunk.num_logits:
-                batch_draws += (draws.get(generation) or self._draws(generation, []))[: chunk.num_logits]
+                draft = drafts.get(generation)
+                batch_draws += draft.ahead.draws[: chunk.num_logits] if draft else [self._draw(generation)]
 
         num_prompt_tokens = sum(chunk.end - chunk.begin for chunk in chunks if not chunk.sequence.is_decoding)
 
         sampled = iter(self.runner.step(batch, batch_draws))
 
-        changed = []
-        for chunk, generation in zip(chunks, generations, strict=True):
+        changed, computed = [], []
+        for chunk, generation, row in zip(chunks, generations, batch.token_starts.tolist(), strict=False):
             if chunk.num_logits:
                 changed.append(generation)
-            self._update(generation, chunk, [next(sampled) for _ in range(chunk.num_logits)])
+            tokens = [next(sampled) for _ in range(chunk.num_logits)]
+            self._update(generation, chunk, tokens, drafts.get(generation))
+            if not generation.is_over:
+                end = min(chunk.end, len(chunk.sequence.token_ids) - 1)
+                computed.append(Computed(generation, chunk.begin, end, row))
+        self.planner.observe(batch, computed)
         self._pacer.record(len(batch.token_ids), num_prompt_tokens, time.monotonic() - started)
         return changed
 
@@ -95,41 +106,43 @@ class Stepper:
             self.remove(generation)
         return ended
 
-    def _plan_streams(self) -> dict[Generation, list[Draw]]:
-        """Draft for the streams. Their draws come with it, since a grammar may shorten a draft."""
-        draws: dict[Generation, list[Draw]] = {}
-        may_draft = self.runner.can_speculate and len(self._generations) <= MAX_DRAFTING_SEQUENCES
-        for sequence, generation in self._generations.items():
+    def _plan_streams(self) -> dict[Generation, Draft]:
+        for sequence in self._generations:
             sequence.draft = []
-            if may_draft and self._settings.speculative_tokens and sequence.is_decoding:
-                length, limit = self._settings.speculative_tokens, generation.num_tokens_left - 1
-                draft = generation.drafter.draft(sequence.token_ids, length, limit)
-                draws[generation] = self._draws(generation, draft)
-                sequence.draft = draft[: len(draws[generation]) - 1]
-        return draws
+        may_draft = self.runner.can_speculate and len(self._generations) <= MAX_DRAFTING_SEQUENCES
+        streams = []
+        if may_draft and self._settings.speculative_tokens:
+            streams = [g for sequence, g in self._generations.items() if sequence.is_decoding]
+        # A model takes time to draft, and no first token may wait for that.
+        drafts = self.planner.plan(streams, may_ask_model=len(streams) == len(self._generations))
+        for generation, draft in drafts.items():
+            generation.sequence.draft = draft.token_ids
+        return drafts
 
     @staticmethod
-    def _draws(generation: Generation, draft: list[int]) -> list[Draw]:
+    def _draw(generation: Generation) -> Draw:
         try:
-            return generation.draws(draft)
+            return generation.draw()
         except IntarsiaError as error:
             generation.error = error
-            return [Draw()]  # keeps its row in the batch; the token is dropped
+            return Draw()  # keeps its row in the batch; the token is dropped
 
     def _prefill_budget(self) -> int:
         is_streaming = any(s.is_live and s.has_sampled for s in self._generations)
         return self._pacer.prompt_tokens if is_streaming else self._settings.max_step_tokens
 
-    def _update(self, generation: Generation, chunk: Chunk, sampled: list[Sampled]) -> None:
+    def _update(
+        self, generation: Generation, chunk: Chunk, sampled: list[Sampled], draft: Draft | None
+    ) -> None:
         sequence = generation.sequence
         if not sampled:
             self.scheduler.advance(sequence, chunk.end)
             return
-        draft = sequence.draft[: len(sampled) - 1]
+        guessed = sequence.draft[: len(sampled) - 1]
         previous_token_at, num_known = generation.last_token_at, len(sequence.token_ids)
         try:
             # Each draw used its own position's noise, so these are the tokens that single steps would give.
-            for token, guess in zip(sampled, [*draft, None], strict=True):
+            for token, guess in zip(sampled, [*guessed, None], strict=True):
                 if generation.is_over:
                     break
                 generation.accept(token)
@@ -140,7 +153,10 @@ class Stepper:
         sequence.has_sampled = True
         if not generation.error:
             self.scheduler.advance(sequence, len(sequence.token_ids) - 1)
-            self._count(generation, len(sequence.token_ids) - num_known, len(draft), previous_token_at)
+            num_new = len(sequence.token_ids) - num_known
+            self._count(generation, num_new, len(guessed), previous_token_at)
+            if draft and guessed and any(guess.kind == FROM_SOURCE for guess in draft.guesses):
+                generation.record_prediction(len(guessed), num_new - 1)
         if generation.is_over:
             self.remove(generation)
 
@@ -151,7 +167,6 @@ class Stepper:
         if previous_token_at:
             self._metrics.observe("token_gap_seconds", generation.last_token_at - previous_token_at)
         if num_drafted:
-            generation.record_draft(num_drafted, num_new - 1)
             self._metrics.count("draft_tokens", num_drafted)
             self._metrics.count("accepted_draft_tokens", num_new - 1)
 

@@ -77,6 +77,13 @@ class Runner(ABC):
     def logits(self, batch: StepBatch) -> FloatArray:
         """Write the batch's keys and values. Returns [logit rows, vocabulary], valid until the next call."""
 
+    def last_states(self) -> FloatArray:
+        """[tokens, hidden_size] of the latest step, before the last norm, for a checkpoint's own drafter.
+
+        Where the last layers keep no state, only the logit rows have passed them.
+        """
+        raise NotImplementedError
+
     def step(self, batch: StepBatch, draws: Sequence[Draw]) -> list[Sampled]:
         """Run the batch and pick a token for each logit row. Accelerators override this to sample there."""
         return sample(self.logits(batch), draws)

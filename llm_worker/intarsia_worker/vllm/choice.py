@@ -96,7 +96,7 @@ class ChoiceRun:
         """For each token, whether it may come next. None if all may."""
         if not (self.request.grammar or self._sampling.no_repeat_ngram_size):
             return None
-        (draw,) = self.generation.draws([])
+        draw = self.generation.draw()
         allowed = np.ones(self._vocab_size, bool)
         if draw.allowed is not None:
             bits = np.unpackbits(draw.allowed.view(np.uint8), count=self._vocab_size, bitorder="little")

@@ -9,10 +9,10 @@ from intarsia.telemetry.metrics import Metrics
 from intarsia.v1.jobs_pb2 import Sampling
 from intarsia_runtime.models import load_family
 from intarsia_runtime.tokenizers import load_tokenizer
-from intarsia_worker.engine.drafter import MAX_GROWTH, Drafter
+from intarsia_worker.engine.drafting.lookup import MAX_GROWTH, Lookup
+from intarsia_worker.engine.drafting.source_text import SourceText
 from intarsia_worker.engine.generation import Generation
 from intarsia_worker.engine.prompt import Prompt
-from intarsia_worker.engine.source_text import SourceText
 from intarsia_worker.engine.stepper import Stepper
 from intarsia_worker.runners import open_runner
 
@@ -99,14 +99,12 @@ def test_accepted_and_rejected_tokens_are_counted(answer):
 def share_of_steps(tokenizer, text, source):
     """That writing `text` takes, against a step for each token."""
     token_ids, known, steps = tokenizer.encode_text(text), 1, 0
-    drafter = Drafter(tokenizer, 0, source and SourceText(source))
+    lookup = Lookup(tokenizer, 0, source and SourceText(source))
     while known < len(token_ids):
-        draft = drafter.draft(token_ids[:known], 4, 100)
+        draft = [guess.token_id for guess in lookup.guess(token_ids[:known], 4, 4 * MAX_GROWTH)]
         assert len(draft) <= 4 * MAX_GROWTH
         pairs = zip([*draft, None], [*token_ids[known:], -1], strict=False)
         accepted = next(at for at, (guess, token) in enumerate(pairs) if guess != token)
-        if draft:
-            drafter.record(accepted)
         known, steps = known + accepted + 1, steps + 1
     return steps / len(token_ids)
 

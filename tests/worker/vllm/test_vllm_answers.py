@@ -50,7 +50,7 @@ class ToyEngine:
         next_logits = self._decoder.after(rows, prompt.rotary.prompt_positions)
         while not generation.is_over:
             logits = next_logits(generation.sequence.token_ids[len(rows) :])
-            generation.accept(*sample(logits[None], generation.draws([])))
+            generation.accept(*sample(logits[None], [generation.draw()]))
         request.on_progress(Progress(generation.take_unsent()))
 
     def abort(self, request):

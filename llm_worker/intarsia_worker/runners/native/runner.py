@@ -87,13 +87,18 @@ class NativeRunner(Runner):
         if self.num_states:
             values |= self._address_states(batch)
         self._run(self._step, rows, values)
+        self._hidden = rows["hidden"]
         if self._tail and len(picks):
             rows = {name: array[picks] for name, array in rows.items()}
             self._run(self._tail, rows, values | {"logit_rows": np.arange(len(picks), dtype=np.int32)})
+            self._hidden[picks] = rows["hidden"]
         if cap := spec.logit_cap:
             np.tanh(np.multiply(logits, 1 / cap, out=logits), out=logits)
             logits *= cap
         return logits[:, : spec.num_outputs]
+
+    def last_states(self) -> FloatArray:
+        return self._hidden[:, : self._spec.hidden_size]
 
     def _run(self, step: Step, rows: dict[str, NDArray[Any]], values: Values) -> None:
         tokens = len(rows["hidden"])

@@ -1,0 +1,70 @@
+"""What the planner has seen lately: what rows cost, and how often guesses come true."""
+
+import math
+from collections import defaultdict, deque
+from statistics import median_low
+
+from intarsia_worker.engine.drafting.base import Guess
+
+_USUAL_ROW_SHARE = 0.08  # of a call with one row, until calls with more have been timed
+_USUAL_WEIGHT = 4
+_CALLS_PER_FIT = 8
+
+_CONFIDENCE_WEIGHT = 4  # a drafter's own word counts as this many guesses
+_REMEMBERED_GUESSES = 64  # of each kind and confidence
+_LEAST_DOUBT = 1 / 64
+
+
+class Costs:
+    """A line through the latest calls' costs, by their rows. Medians keep a stall from bending it."""
+
+    def __init__(self, remembered: int) -> None:
+        self.per_row = 0.0
+        self._base = 0.0
+        self._calls: deque[tuple[int, float]] = deque(maxlen=remembered)
+        self._count = 0
+
+    def of(self, rows: int) -> float:
+        return self._base + rows * self.per_row
+
+    def record(self, rows: int, cost: float) -> None:
+        self._calls.append((rows, cost))
+        self._count += 1
+        if self._count < _CALLS_PER_FIT or self._count % _CALLS_PER_FIT == 0:
+            self._fit()
+
+    def _fit(self) -> None:
+        by_rows = defaultdict(list)
+        for rows, cost in self._calls:
+            by_rows[rows].append(cost)
+        points = [(rows, median_low(costs), len(costs)) for rows, costs in by_rows.items()]
+        mean_rows = sum(rows * count for rows, _, count in points) / len(self._calls)
+        mean_cost = sum(cost * count for _, cost, count in points) / len(self._calls)
+        usual = _USUAL_ROW_SHARE * mean_cost / (1 + _USUAL_ROW_SHARE * (mean_rows - 1))
+        rise = sum((rows - mean_rows) * (cost - mean_cost) * count for rows, cost, count in points)
+        run = sum((rows - mean_rows) ** 2 * count for rows, _, count in points)
+        slope = (rise + _USUAL_WEIGHT * usual) / (run + _USUAL_WEIGHT)
+        # Whatever noise says, a row is not free, and costs at most half of a call.
+        self.per_row = min(max(slope, usual / 8), mean_cost / (mean_rows + 1))
+        self._base = mean_cost - mean_rows * self.per_row
+
+
+class Odds:
+    """How often guesses of each kind and confidence came true, given that those before them did."""
+
+    def __init__(self) -> None:
+        self._outcomes: dict[tuple[str, int], deque[bool]] = defaultdict(
+            lambda: deque(maxlen=_REMEMBERED_GUESSES)
+        )
+
+    def of(self, guess: Guess) -> float:
+        outcomes = self._outcomes[_class_of(guess)]
+        return (sum(outcomes) + _CONFIDENCE_WEIGHT * guess.confidence) / (len(outcomes) + _CONFIDENCE_WEIGHT)
+
+    def record(self, guess: Guess, was_right: bool) -> None:
+        self._outcomes[_class_of(guess)].append(was_right)
+
+
+def _class_of(guess: Guess) -> tuple[str, int]:
+    confidence = min(max(guess.confidence, 4 * _LEAST_DOUBT), 1 - _LEAST_DOUBT)
+    return guess.kind, round(math.log2(confidence / (1 - confidence)))
