@@ -1,4 +1,4 @@
-"""Runs `intarsia convert` and its peers as commands, and scores and times them. See docs/benchmarking.md."""
+"""Runs `intarsia convert` and its peers as commands, and scores and times them. See benchmarks/README.md."""
 
 import argparse
 import json

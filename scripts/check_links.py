@@ -1,6 +1,7 @@
-"""Check every relative link and anchor in README.md, CONTRIBUTING.md and docs/."""
+"""Check every relative link and anchor in the repository's Markdown files."""
 
 import re
+import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,7 +30,8 @@ def broken_links(page: Path) -> Iterator[str]:
 
 
 def main() -> None:
-    pages = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+    names = subprocess.check_output(["git", "ls-files", "*.md"], cwd=ROOT, text=True)
+    pages = [ROOT / name for name in names.splitlines()]
     if faults := [f"{page.relative_to(ROOT)}: {link}" for page in pages for link in broken_links(page)]:
         sys.exit("Broken links:\n" + "\n".join(faults))
 

@@ -1,4 +1,4 @@
-"""A real vLLM server on loopback, from the environment that docs/benchmarking.md installs."""
+"""A real vLLM server on loopback, from the environment that benchmarks/README.md installs."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Prints the tables of docs/scaling.md, in about a minute.
+"""Prints the tables of README.md here, in about a minute.
 
 python -m benchmarks.scaling [--write]
 """
@@ -19,7 +19,7 @@ from intarsia_stack.processes import free_port
 from testbed.redis_server import RedisServer
 from testbed.stack import Stack
 
-PAGE = Path(__file__).resolve().parents[2] / "docs" / "scaling.md"
+PAGE = Path(__file__).with_name("README.md")
 EVENTS = 200
 PACE_SECONDS = 0.025
 
@@ -60,7 +60,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=load_settings().model, help="whose images are sized")
     parser.add_argument("--seconds", type=float, default=8, help="the length of one run")
-    parser.add_argument("--write", action="store_true", help="also put the tables into docs/scaling.md")
+    parser.add_argument("--write", action="store_true", help="also put the tables into README.md here")
     arguments = parser.parse_args()
     tables = uvloop.run(measure(arguments.model, arguments.seconds))
     print("\n\n".join(tables.values()))

@@ -1,4 +1,4 @@
-"""The tables of docs/scaling.md. The page states the assumptions below."""
+"""The tables of README.md here. The page states the assumptions below."""
 
 from benchmarks.scaling.traffic import INLINE_IMAGE_BYTES, STREAMS
 from benchmarks.scaling.upkeep import PHOTO

@@ -1,1 +1,1 @@
-"""Compares OpenAI-compatible servers on one machine; docs/benchmarking.md has the method."""
+"""Compares OpenAI-compatible servers on one machine; benchmarks/README.md has the method."""

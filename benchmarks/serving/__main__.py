@@ -1,4 +1,4 @@
-"""Measure OpenAI-compatible servers against one another; docs/benchmarking.md has the method."""
+"""Measure OpenAI-compatible servers against one another; benchmarks/README.md has the method."""
 
 import argparse
 import asyncio

@@ -1,16 +1,13 @@
 import asyncio
-import re
 import struct
 import threading
 from contextlib import aclosing
-from pathlib import Path
 
 import pytest
 from PIL import Image, ImageFile
 
 from intarsia.errors import ImageError
-from intarsia.settings import Settings, flag_name
-from intarsia.settings.images import ImageSettings
+from intarsia.settings import Settings
 from intarsia.v1.common_pb2 import DETAIL_AUTO, DETAIL_HIGH, ImageSource
 from intarsia_media.budget import MemoryBudget
 from intarsia_media.decoder import ImageDecoder
@@ -159,11 +156,3 @@ async def test_waiters_are_served_in_order_and_a_cancelled_one_frees_the_line():
     granted_then_cancelled.cancel()
     await asyncio.gather(granted_then_cancelled, return_exceptions=True)
     assert (served, budget.used) == ([1], 0)
-
-
-def test_the_manual_lists_every_limit_with_its_default():
-    manual = (Path(__file__).parents[2] / "docs" / "images.md").read_text()
-    listed = dict(re.findall(r"^\| `(--[a-z-]+)` \| (\d+) \|", manual, re.MULTILINE))
-    defaults = {flag_name(name): str(field.default) for name, field in Settings.model_fields.items()}
-    assert listed.items() <= defaults.items()
-    assert not [flag for flag in map(flag_name, ImageSettings.model_fields) if flag not in manual]

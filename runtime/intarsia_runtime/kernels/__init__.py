@@ -1,1 +1,1 @@
-"""Int8 transformer kernels, compiled through LLVM for the CPU at hand. See docs/cpu-kernels.md."""
+"""Int8 transformer kernels, compiled through LLVM for the CPU at hand. See README.md here."""

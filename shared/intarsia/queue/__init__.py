@@ -1,4 +1,4 @@
-"""The durable job queue. docs/architecture.md describes its keys and scripts."""
+"""The durable job queue. README.md here describes its keys and scripts."""
 
 from intarsia.queue.producer import GivenUp, JobQueue, JobStatus
 

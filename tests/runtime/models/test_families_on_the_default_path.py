@@ -19,7 +19,7 @@ pytestmark = [
     pytest.mark.skipif(not host_targets(), reason="this CPU cannot run the native kernels"),
 ]
 
-# Between log probabilities of one token. docs/models.md states these. Qwen3.5 on AVX2 has 0.08 and 0.30.
+# Between log probabilities of one token. models/README.md has these. Qwen3.5 on AVX2 has 0.08 and 0.30.
 MEAN_DISTANCE, WORST_DISTANCE = 0.11, 0.45
 TOKENS = 48
 WIDE, TALL = picture(200, 130), picture(100, 310, 1)

@@ -33,7 +33,7 @@ from tests.support.dequantised import in_int8
 pytestmark = pytest.mark.skipif(not host_targets(), reason="this CPU cannot run the native kernels")
 
 DISTANCE = 0.08  # of the worst row from fp32, relative to its length
-# From an oracle with the kernels' rounded weights. docs/cpu-kernels.md states these.
+# From an oracle with the kernels' rounded weights. kernels/README.md states these.
 MEAN_ROW, WORST_ROW = 0.035, 0.06
 WORST_RESAMPLED_ROW = 0.1  # Qwen-VL's rows come out of attention alone, with no residual stream
 SIZES = [(161, 184), (1, 1), (20, 700), (330, 270)]

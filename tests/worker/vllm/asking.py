@@ -40,7 +40,7 @@ KEY = "sesame"
 
 needs_vllm = pytest.mark.skipif(
     not os.environ.get("PEERS"),  # only on request, since each start of vLLM is slow
-    reason="needs vLLM in $PEERS/vllm; docs/benchmarking.md says how to install it",
+    reason="needs vLLM in $PEERS/vllm; benchmarks/README.md says how to install it",
 )
 
 
