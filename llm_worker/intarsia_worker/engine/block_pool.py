@@ -44,15 +44,17 @@ class BlockPool:
 
     def cache(self, block: int, key: bytes) -> None:
         """Call once the block is full. If a block in use has the key, this one stays private."""
-        if (
-            older := self._block_by_key.get(key, -1)
-        ) in self._evictable:  # it would go before those that follow
-            del self._evictable[older]
-            self.uncache(older)
-            self._empty.append(older)
+        self.forget(key)  # an older one would go before those that follow
         if key not in self._block_by_key:
             self._block_by_key[key] = block
             self._key_by_block[block] = key
+
+    def forget(self, key: bytes) -> None:
+        """Empties the block that has this key, unless it is in use."""
+        if (block := self._block_by_key.get(key, -1)) in self._evictable:
+            del self._evictable[block]
+            self.uncache(block)
+            self._empty.append(block)
 
     def is_private(self, block: int) -> bool:
         return block not in self._key_by_block

@@ -17,7 +17,9 @@ from intarsia.v1.jobs_pb2 import Tokens
 from intarsia_runtime.models.base import DecoderFamily
 from intarsia_runtime.tokenizers.base import Tokenizer
 from intarsia_worker.engine.drafting.source_text import SourceText
+from intarsia_worker.engine.forecasts import Forecasts, forecast_of
 from intarsia_worker.engine.generation import Generation, generations_of
+from intarsia_worker.engine.prompt import Prompt
 from intarsia_worker.engine.protocol import Limits, Progress, Request
 from intarsia_worker.engine.stepper import Stepper
 from intarsia_worker.runners import open_runner
@@ -49,6 +51,7 @@ class PagedEngine:
         self._generations: dict[Request, list[Generation]] = {}
         self._requests: dict[Generation, Request] = {}
         self._unsent: dict[Generation, None] = {}
+        self._forecasts = Forecasts(self._stepper)
         self._sent_at = 0.0
         self._num_steps = 0
         self._is_stepping = False
@@ -66,6 +69,7 @@ class PagedEngine:
         self._generations[request] = generations
         request.prompt.on_fill = partial(self._commands.put, lambda: None)  # any command wakes the thread
         for generation in generations:
+            generation.sequence.keeps_answer = request.answer_recurs
             self._requests[generation] = request
             self._commands.put(partial(self._stepper.add, generation))
 
@@ -73,6 +77,10 @@ class PagedEngine:
         for generation in self._generations.pop(request, ()):
             del self._requests[generation]
             self._commands.put(partial(self._stepper.remove, generation))
+
+    def expect(self, prompt: Prompt, token_ids: list[int]) -> None:
+        if self._stepper.runner.block_size < len(token_ids) < self.limits.max_model_len:
+            self._commands.put(partial(self._forecasts.add, forecast_of(prompt, token_ids, self._tokenizer)))
 
     def has_capacity(self, is_live: bool) -> bool:
         return self._stepper.scheduler.has_room(is_live)
@@ -129,6 +137,9 @@ class PagedEngine:
         started = time.monotonic()
         self._is_stepping = True
         changed = self._stepper.step()
+        is_idle = changed is None and not (self._generations or self._stepper.scheduler.sequences)
+        if is_idle and self._forecasts.step():
+            changed = []
         self._is_stepping = False
         self._num_steps += 1
         now = time.monotonic()

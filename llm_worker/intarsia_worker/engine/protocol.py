@@ -44,6 +44,7 @@ class Request:
     strips_first_space: bool = False  # from each choice's text
     shape: AnswerShape | None = None  # if set, each choice's tokens go through an AnswerParser
     own_grammars: Sequence[Constraint] = ()  # if set, each choice copies its own instead of `grammar`
+    answer_recurs: bool = False  # a later prompt may well hold this prompt and its answer, token for token
 
 
 class Engine(Protocol):
@@ -56,6 +57,9 @@ class Engine(Protocol):
 
     def abort(self, request: Request) -> None:
         """Forget the request, finished or not."""
+
+    def expect(self, prompt: Prompt, token_ids: list[int]) -> None:
+        """A later prompt will probably begin so. It has the images of `prompt`, and then only text."""
 
     def has_capacity(self, is_live: bool) -> bool:
         """False while another request of this priority would only wait."""

@@ -22,6 +22,8 @@ LIVE, SPARE, BATCH = range(3)
 
 # After this many steps with no turn, the oldest batch sequence ranks as a live one that just arrived.
 BACKGROUND_PATIENCE_STEPS = 32
+# A request that arrives during a forecast's step waits for it, so that is short.
+FORECAST_BLOCKS = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +71,10 @@ class Scheduler:
         self._release(sequence)
         if sequence.is_live:
             self._pass_on_rank(sequence)
+
+    def take_cached(self, sequence: Sequence) -> None:
+        """Gives it what the cache has now, and not at its first turn."""
+        self._skip_cached_blocks(sequence)
 
     def has_room(self, is_live: bool) -> bool:
         """False if the latest step had no blocks for a sequence that would go before a new one."""
@@ -195,8 +201,11 @@ class Scheduler:
         # A prefix that another sequence computes in this step is a hit in the next.
         if not filling.isdisjoint(wanted_keys) or self._awaits_image(sequence):
             return 0, 0
-        begin = sequence.num_computed_tokens
-        return begin, sequence.chunk_end(min(sequence.ready_end(), begin + budget))
+        begin, size = sequence.num_computed_tokens, self._block_size
+        end = min(sequence.ready_end(), begin + budget)
+        if sequence.is_forecast:  # whole blocks, short of the last token, which would be sampled from
+            end = min(end, begin + FORECAST_BLOCKS * size, len(sequence.token_ids) - 1) // size * size
+        return begin, sequence.chunk_end(end)
 
     def _skip_cached_blocks(self, sequence: Sequence) -> list[bytes]:
         """Returns the keys that would take it further: any that lack a snapshot, and the first that missed.
@@ -267,6 +276,6 @@ class Scheduler:
 
     def _keys_completed(self, sequence: Sequence, begin: int, end: int) -> Iterable[bytes]:
         size = self._block_size
-        if self._states:  # no snapshot follows an answer's blocks, which would only push out those of prompts
+        if self._states and not sequence.keeps_answer:  # with no snapshot, they would only push out others
             end = min(end, sequence.num_prompt_tokens)
         return (sequence.block_key(index, size) for index in range(begin // size, end // size))

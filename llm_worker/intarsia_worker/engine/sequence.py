@@ -30,6 +30,8 @@ class Sequence:
     is_live: bool = True
     request: object = None  # the same for all choices of one request
     has_whole_slots: bool = False  # a slot's tokens see each other, so a chunk never ends among them
+    keeps_answer: bool = False  # a later prompt may go on from it, so recurrent state is kept after it too
+    is_forecast: bool = False  # it only fills the cache, and draws no token
 
     draft: list[int] = field(default_factory=list)  # guesses at the tokens that follow
     num_computed_tokens: int = 0
@@ -39,6 +41,7 @@ class Sequence:
     block_ids: list[int] = field(default_factory=list)
     state_slot: int | None = None  # has the recurrent state after the computed tokens
     state_saves: dict[int, int] = field(default_factory=dict)  # the step's: by a count of tokens, a slot
+    answer_snapshot: bytes = b""  # the key of the one that moves on with the answer
     rank: tuple[int, int] = (0, 0)  # the lowest is served first
     last_step: int = 0
     _block_keys: list[bytes] = field(default_factory=list)

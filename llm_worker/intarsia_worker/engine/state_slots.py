@@ -64,6 +64,7 @@ class StateSlots:
         question = sequence.num_prompt_tokens - QUESTION_TOKENS
         places = [images_end, sequence.num_prompt_tokens - TURN_TOKENS, self._forks.get(sequence, 0)]
         places += [question] if question > images_end else []
+        places += [end] if self._is_in_kept_answer(sequence, end // size * size) else []
         counts = (place // size * size for place in places)
         keys = {count: self._key(sequence, count) for count in counts if begin < count <= end}
         return {count: key for count, key in keys.items() if not self._pool.is_cached(key)}
@@ -77,19 +78,27 @@ class StateSlots:
     def settle(self, sequence: Sequence, num_checked_tokens: int) -> int:
         """After a step. Returns how many tokens the state has taken in."""
         saves, end = sequence.state_saves, max(sequence.state_saves)
-        for count, key in self.snapshots_due(sequence).items():
-            if count in saves:
-                self._pool.cache(saves[count], key)
+        taken = {count: key for count, key in self.snapshots_due(sequence).items() if count in saves}
+        for count, key in taken.items():
+            self._pool.cache(saves[count], key)
         num_checked = max(num_checked_tokens, sequence.num_computed_tokens + sequence.num_unsettled_tokens)
         sequence.num_unsettled_tokens = num_checked - end
         self._pool.release(slot for slot in self._held(sequence) if slot != saves[end])
         sequence.state_slot, sequence.state_saves = saves[end], {}
+        if taken and self._is_in_kept_answer(sequence, last := max(taken)):
+            self._pool.forget(sequence.answer_snapshot)
+            sequence.answer_snapshot = taken[last]
         return end
 
     def release(self, sequence: Sequence) -> None:
         self._pool.release(self._held(sequence))
         sequence.state_slot, sequence.state_saves = None, {}
         self._forks.pop(sequence, None)
+
+    @staticmethod
+    def _is_in_kept_answer(sequence: Sequence, num_tokens: int) -> bool:
+        """An answer may end at any token, so one snapshot moves on to each end of a block."""
+        return sequence.keeps_answer and num_tokens > sequence.num_prompt_tokens
 
     @staticmethod
     def _held(sequence: Sequence) -> list[int]:

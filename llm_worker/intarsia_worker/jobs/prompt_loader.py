@@ -39,6 +39,7 @@ class PromptLoader:
         self.given_schema = ""  # of the answer, as the request wrote it
         self.ignored_fields: list[str] = []  # options that cannot apply to some image
         self.ready_at = time.monotonic()  # when the last embedding came
+        self.stream: list[int] = []  # the prompt's tokens, with a span for each image
         self._lease = lease
         self._services = services
         self._timeline = timeline
@@ -48,7 +49,7 @@ class PromptLoader:
         """Returns once every slot is filled. Raises Unavailable if the job should go back to the queue."""
         services = self._services
         token_ids, sources = await self._token_stream(job)
-        given = job.tokens.embeddings
+        self.stream, given = token_ids, job.tokens.embeddings
         # Given embeddings may overwrite a span of Qwen-VL's own ids, which then names no image.
         if not given and (request := self._request_for_images(job, token_ids, sources)):
             pin_content(request, list(started.content_hashes) if started else [])

@@ -17,8 +17,10 @@ from intarsia.transport.rpc import error_message
 from intarsia.v1.common_pb2 import PRIORITY_BATCH, Tensor
 from intarsia.v1.fleet_pb2 import TASK_EMBED, TASK_GENERATE
 from intarsia.v1.jobs_pb2 import Event, Final, Job, Started, Timeline
+from intarsia_runtime.models.layers import state_floats
 from intarsia_worker.engine.prompt import Prompt
 from intarsia_worker.engine.protocol import Progress, Request
+from intarsia_worker.jobs.next_turn import may_go_on, next_turn
 from intarsia_worker.jobs.prompt_loader import PromptLoader, check_ids
 from intarsia_worker.jobs.services import Services
 from intarsia_worker.jobs.shaping import answer_shape, strips_first_space
@@ -179,6 +181,7 @@ class JobRun:
             strips_first_space=is_spaced,
             shape=None if shape and shape.is_plain else shape,
             own_grammars=given,
+            answer_recurs=self.is_live and not given and self._template_keeps_answer(),
         )
         await self._services.engine.add(self._request)
         if self._started is None:
@@ -194,6 +197,25 @@ class JobRun:
                 ],
             )
             self._append(Event(started=started))
+
+    def _template_keeps_answer(self) -> bool:
+        """Templates drop a turn's thought once the user speaks again, but not among calls and results."""
+        is_plain_chat = self.job.HasField("chat") and not self.job.chat.tools
+        return not (is_plain_chat and self._services.renderer.template.thinks)
+
+    def _expect_next_turn(self) -> None:
+        services, choices = self._services, self._result.choices
+        is_recurrent = state_floats(services.family.decoder.layers)
+        if not (is_recurrent and self._request and self.is_live and may_go_on(self.job, choices)):
+            return
+        prompt = self._request.prompt
+
+        def expect(rendered: asyncio.Future[list[int]]) -> None:
+            if not rendered.cancelled() and rendered.result():
+                services.engine.expect(prompt, rendered.result())
+
+        arguments = (self.job.chat, choices[0], self._loader.stream, prompt, services.renderer)
+        asyncio.get_running_loop().run_in_executor(None, next_turn, *arguments).add_done_callback(expect)
 
     def _plan(self, prompt: Prompt) -> tuple[AnswerShape | None, Grammar | None]:
         """Token ids went through no template, so their answer has no parts."""
@@ -252,3 +274,5 @@ class JobRun:
         metrics.count("prefix_cached_tokens", usage.cached_tokens)
         metrics.observe("queue_wait_seconds", self.lease.age_seconds)
         self._log.debug("finished: %s", error or "completed")
+        if not error:
+            self._expect_next_turn()

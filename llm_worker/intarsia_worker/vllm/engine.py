@@ -18,6 +18,7 @@ from intarsia_worker.engine.paged import (
     INTERVAL_SECONDS_PER_STREAM,
     MAX_INTERVAL_SECONDS,
 )
+from intarsia_worker.engine.prompt import Prompt
 from intarsia_worker.engine.protocol import Limits, Progress, Request
 from intarsia_worker.engine.sampler import Sampled
 from intarsia_worker.vllm.choice import MAX_BIASES, ChoiceRun
@@ -75,6 +76,9 @@ class VllmEngine:
         self._at_server.discard(request)
         if task := self._tasks.pop(request, None):
             task.cancel()
+
+    def expect(self, prompt: Prompt, token_ids: list[int]) -> None:
+        """The server does not say when it is idle, so nothing is computed ahead."""
 
     def has_capacity(self, is_live: bool) -> bool:
         """vLLM queues what it has no memory for, so only --max-sequences limits what it is sent."""

@@ -119,6 +119,7 @@ def add_random(simulation, rng):
     tokens = [0] * rng.randint(0, 20) + [rng.randrange(2) for _ in range(rng.randint(1, 10))]
     slots = [Slot(rng.choice([1, 9]), 7, rng.choice("ab"))] if len(tokens) > 16 else []
     options = {"slots": slots, "is_live": rng.random() < 0.7, "request": object()}
+    options["keeps_answer"] = rng.random() < 0.5
     for _ in range(rng.choice([1, 1, 1, 5])):
         simulation.add(tokens, rng.randint(1, 12), **options)
 
@@ -361,6 +362,17 @@ def test_an_images_snapshot_outlasts_a_long_run_of_tool_calls():
 def test_questions_about_one_long_text_go_on_from_near_its_end_and_then_from_where_they_part():
     prompts = [[*range(600), *[question] * 40] for question in range(3)]
     assert cached_tokens_in_turn(prompts) == [0, 640 - QUESTION_TOKENS, 600]
+
+
+@pytest.mark.parametrize("num_states", [3, 8])
+def test_a_kept_answer_is_not_computed_again_and_leaves_one_snapshot(num_states):
+    simulation = Simulation(num_blocks=200, num_states=num_states)
+    first = simulation.add(range(20), 43, keeps_answer=True)
+    simulation.finish()
+    assert len(simulation.state_pool._evictable) == 2  # the other is the prompt's
+    following = simulation.add([*first.token_ids, 7, 8, 9], 1)
+    simulation.finish()
+    assert following.num_cached_tokens == 60
 
 
 def test_choices_wait_for_the_first_ones_snapshot():
