@@ -44,6 +44,8 @@ def chosen_models(settings: Settings, given: Sequence[str]) -> list[str]:
     for name in _FOR_ONE_MODEL:
         if len(models) > 1 and getattr(settings, name, None):
             raise ConfigError(f"{flag_name(name)} is for one model, and {len(models)} are named")
+    if len(models) > 1 and settings.named_draft_model:
+        raise ConfigError(f"--draft-model is for one model, and {len(models)} are named")
     return models
 
 

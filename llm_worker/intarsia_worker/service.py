@@ -45,6 +45,8 @@ async def serve(settings: Settings) -> None:
         if settings.backend == "vllm":
             if family.decoder.pools:
                 raise ConfigError(f"{settings.model} is an embedder, which --backend vllm cannot run")
+            if settings.named_draft_model:
+                raise ConfigError("--draft-model cannot draft for vLLM; give vLLM its --speculative-config")
             from intarsia_worker.vllm.engine import VllmEngine
 
             engine = await opened.enter_async_context(VllmEngine.open(family, tokenizer, settings, metrics))

@@ -1,14 +1,23 @@
 """`intarsia prepare`."""
 
+from typing import TYPE_CHECKING
+
 import click
 
+from intarsia.errors import ConfigError
 from intarsia.settings import Settings
 from intarsia.settings.hardware import HardwareSettings
 from intarsia.settings.model import ModelSettings
 from intarsia_cli.flags import SettingsCommand, chosen_models, several_models
 
+if TYPE_CHECKING:
+    from intarsia_runtime.models.base import DecoderFamily
+    from intarsia_worker.runners.base import Runner
 
-@click.command(cls=SettingsCommand, quiet=True, shows=(ModelSettings, HardwareSettings, "log_level"))
+
+@click.command(
+    cls=SettingsCommand, quiet=True, shows=(ModelSettings, HardwareSettings, "draft_model", "log_level")
+)
 @several_models
 def prepare(settings: Settings, models: tuple[str, ...]) -> None:
     """Download and build ahead of time, so that later starts are quick and need no network.
@@ -50,3 +59,21 @@ def _prepare_model(settings: Settings) -> None:
 
             runner = open_runner(family, settings)
             click.echo(f"Decoder: {runner.name} on {runner.device}, {runner.precision}")
+            _prepare_drafter(family, runner, settings)
+
+
+def _prepare_drafter(family: "DecoderFamily", runner: "Runner", settings: Settings) -> None:
+    from intarsia_runtime.models import load_with_decoder
+    from intarsia_runtime.tokenizers import load_tokenizer
+    from intarsia_worker.engine.drafting import choice
+
+    tokenizer = load_tokenizer(family)
+    if choice.open_drafter(family, tokenizer, runner, settings):
+        return
+    if sibling := choice.wanted_sibling(family, tokenizer, runner, settings):
+        own = choice.drafter_settings(settings, sibling)
+        try:
+            choice.open_small_model(load_with_decoder(own), family, own)
+            click.echo(f"Drafter: {sibling}")
+        except ConfigError as error:
+            click.echo(f"Drafter: none, as {error.message}")

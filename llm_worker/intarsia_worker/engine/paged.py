@@ -16,6 +16,9 @@ from intarsia.telemetry.metrics import Metrics
 from intarsia.v1.jobs_pb2 import Tokens
 from intarsia_runtime.models.base import DecoderFamily
 from intarsia_runtime.tokenizers.base import Tokenizer
+from intarsia_worker.engine.drafting.base import Drafter
+from intarsia_worker.engine.drafting.choice import open_drafter, wanted_sibling
+from intarsia_worker.engine.drafting.sibling import bring_in
 from intarsia_worker.engine.drafting.source_text import SourceText
 from intarsia_worker.engine.forecasts import Forecasts, forecast_of
 from intarsia_worker.engine.generation import Generation, generations_of
@@ -44,6 +47,7 @@ class PagedEngine:
     ) -> None:
         runner = open_runner(family, settings)
         self._stepper = Stepper(runner, family.decoder, settings, metrics)
+        self._stepper.planner.model = open_drafter(family, tokenizer, runner, settings)
         self.limits = Limits(runner.name, runner.device, runner.precision, self._stepper.max_model_len)
         self._family, self._tokenizer, self._settings, self._metrics = family, tokenizer, settings, metrics
         self._loop = asyncio.get_running_loop()
@@ -88,11 +92,24 @@ class PagedEngine:
     async def run(self) -> NoReturn:
         thread = threading.Thread(target=self._keep_stepping, name="engine", daemon=True)
         thread.start()
+        sibling = asyncio.create_task(self._add_sibling())
         try:
             await self._watch()
         finally:
+            sibling.cancel()
             self._commands.put(None)
             await asyncio.to_thread(thread.join)
+
+    async def _add_sibling(self) -> None:
+        stepper, family, settings = self._stepper, self._family, self._settings
+
+        def use(drafter: Drafter) -> None:
+            self._commands.put(partial(setattr, stepper.planner, "model", drafter))
+
+        if not stepper.planner.model and (
+            name := wanted_sibling(family, self._tokenizer, stepper.runner, settings)
+        ):
+            await bring_in(name, family, settings, stepper.scheduler.sequences, use)
 
     def _generations_of(self, request: Request) -> list[Generation]:
         source = SourceText(text) if (text := _source_text(request)) else None

@@ -57,26 +57,36 @@ def find_model(settings: ModelSettings, vet: Callable[[Path], None], latest: boo
     if folder.is_dir():
         vet(folder / subfolder)
         return folder / subfolder
-    if folder.exists() or not _HUB_ID.fullmatch(settings.model):
+    if not is_hub_id(settings.model):
         raise ConfigError(f"the model {settings.model} is neither a folder nor a Hugging Face id")
 
     def cached() -> Path | None:
-        from huggingface_hub import try_to_load_from_cache
-
-        for name in () if latest else ("config.json", "adapter_config.json"):
-            config = try_to_load_from_cache(
-                settings.model, str(Path(subfolder, name)), revision=settings.revision
-            )
-            if isinstance(config, str) and _is_complete(Path(config).parent):
-                vet(Path(config).parent)
-                return Path(config).parent
-        return None
+        if found := None if latest else cached_model(settings):
+            vet(found)
+        return found
 
     with hub_errors(settings.model):
         if found := cached():
             return found
         with _one_download(settings.model):
             return cached() or _download(settings, vet)
+
+
+def cached_model(settings: ModelSettings) -> Path | None:
+    """The folder of a Hugging Face id whose download is complete. The hub is not asked."""
+    from huggingface_hub import try_to_load_from_cache
+
+    for name in ("config.json", "adapter_config.json"):
+        path = str(Path(settings.subfolder or "", name))
+        config = try_to_load_from_cache(settings.model, path, revision=settings.revision)
+        if isinstance(config, str) and _is_complete(Path(config).parent):
+            return Path(config).parent
+    return None
+
+
+def is_hub_id(model: str) -> bool:
+    """As against a folder, a file, or a name with a colon."""
+    return bool(_HUB_ID.fullmatch(model)) and not Path(model).expanduser().exists()
 
 
 @contextmanager

@@ -23,8 +23,14 @@ class EngineSettings(BaseModel):
         default=4,
         ge=0,
         le=16,
-        description="Tokens drafted in one step, and up to four times as many from a prediction or a "
-        "text layer; 0 turns drafting off.",
+        description="Tokens drafted in one step, and up to four times as many while they are likely to be "
+        "right; 0 turns drafting off.",
+    )
+    draft_model: str = Field(
+        default="auto",
+        min_length=1,
+        description="A small model with the same vocabulary, which guesses tokens for the large one to "
+        "check. `auto` takes a known one, and `none` takes none.",
     )
     pdf_words: bool = Field(
         default=True, description="A chat's prompt holds a PDF's visible words, beside its pages' pictures."
@@ -35,6 +41,10 @@ class EngineSettings(BaseModel):
     engine_timeout_seconds: float = Field(
         default=120, gt=0, description="A step that takes longer counts as hung, and the worker exits."
     )
+
+    @property
+    def named_draft_model(self) -> str:
+        return "" if self.draft_model in ("auto", "none") else self.draft_model
 
     @property
     def fair_share(self) -> int:

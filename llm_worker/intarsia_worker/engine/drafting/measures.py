@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict, deque
+from collections.abc import Collection
 from statistics import median_low
 
 from intarsia_worker.engine.drafting.base import Guess
@@ -63,6 +64,12 @@ class Odds:
 
     def record(self, guess: Guess, was_right: bool) -> None:
         self._outcomes[_class_of(guess)].append(was_right)
+
+    def fade(self, kinds: Collection[str]) -> None:
+        """So that a few new guesses can outweigh the old ones."""
+        for (kind, _), outcomes in self._outcomes.items():
+            while kind in kinds and len(outcomes) > 2 * _CONFIDENCE_WEIGHT:
+                outcomes.popleft()
 
 
 def _class_of(guess: Guess) -> tuple[str, int]:

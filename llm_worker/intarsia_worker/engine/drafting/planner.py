@@ -34,6 +34,7 @@ class Planner:
         self._call_steps = Costs(remembered=24)  # in steps of one row, which slow down as the model does
         self._chances = deque(_HOPEFUL_CHANCES, maxlen=48)  # of the model's latest guesses
         self._gains: deque[tuple[float, float]] = deque(maxlen=16)  # seconds that steps stood for, and took
+        self._model_kinds: set[str] = set()
         self._idle_steps = 0
         self._drafts: dict[Generation, Draft] = {}
         self._planned_at = self._call_seconds = self._rate = 0.0
@@ -93,12 +94,13 @@ class Planner:
             self._idle_steps += 1
             if self._idle_steps % TRIAL_PERIOD < TRIAL_PERIOD - TRIAL_STEPS:
                 return
+            self._odds.fade(self._model_kinds)
             drafts = drafts[:1]
         drafts = model.prepare(drafts)
         while drafts:
             started, asked = self._clock(), drafts
             answers = zip(asked, model.guess(asked), strict=True)
-            drafts = [draft for draft, guesses in answers if self._extend(draft, guesses, self._chances)]
+            drafts = [draft for draft, guesses in answers if self._extend(draft, guesses, is_models=True)]
             self._call_steps.record(len(asked), (self._clock() - started) / self._step_seconds.of(1))
             self._call_seconds += self._call_steps.of(len(asked)) * self._step_seconds.of(1)
             if not self._call_pays(drafts):
@@ -115,14 +117,15 @@ class Planner:
         cost = self._rate * self._call_steps.of(len(drafts)) * self._step_seconds.of(1)
         return worth > cost * len(self._chances)
 
-    def _extend(self, draft: Draft, guesses: Iterable[Guess], chances: deque[float] | None = None) -> bool:
+    def _extend(self, draft: Draft, guesses: Iterable[Guess], is_models: bool = False) -> bool:
         """Returns whether the draft grew, and may grow further."""
         length = len(draft.token_ids)
         for guess in guesses:
             chance = self._odds.of(guess)
             draft.guesses.append(guess)
-            if chances is not None:
-                chances.append(chance)
+            if is_models:
+                self._chances.append(chance)
+                self._model_kinds.add(guess.kind)
             if self._worth(draft.chance * chance) < 0 or not draft.ahead.push(guess.token_id):
                 return False
             draft.chance *= chance
