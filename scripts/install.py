@@ -137,8 +137,9 @@ def main(stamp: str, *names: str) -> None:
     # With a GPU the default job runs on Torch, so the base is not whole without it. TensorRT needs Turing.
     build = None if read("installed-base") == stamp else cuda_build()
     parts = ["base", *{None: [], "cu126": ["torch"]}.get(build, ["torch", "tensorrt"])]
-    for name in names:  # OpenVINO's models are exported from Torch's
-        parts += [*{"all": PARTS, "dev": PARTS, "openvino": ["torch"]}.get(name, []), name]
+    for name in names:  # OpenVINO's models are exported from Torch's, and Transformers runs on it
+        before = {"all": PARTS, "dev": PARTS, "openvino": ["torch"], "transformers": ["torch"]}
+        parts += [*before.get(name, []), name]
     for part in dict.fromkeys(parts):
         if part != "all" and read(f"installed-{part}") != stamp:
             print(f"Installing Intarsia's {part} packages")

@@ -87,3 +87,10 @@ class Runner(ABC):
     def step(self, batch: StepBatch, draws: Sequence[Draw]) -> list[Sampled]:
         """Run the batch and pick a token for each logit row. Accelerators override this to sample there."""
         return sample(self.logits(batch), draws)
+
+    def stages(self, batch: StepBatch, inputs: Sequence[FloatArray]) -> list[FloatArray]:
+        """For checks: the embedded tokens, each layer's output for its input, and the last input's logits.
+
+        Empty if the layers cannot be run apart.
+        """
+        return []

@@ -134,7 +134,7 @@ def test_a_row_does_not_depend_on_its_batch_its_chunk_or_the_threads(threads, pr
 @each_precision
 def test_a_tied_table_is_stored_once(precision, tmp_path):
     packing.build(tmp_path, RandomDecoder(tied_head=True), precision, Settings().cache_dir, best_target())
-    assert [file.name for file in tmp_path.iterdir()] == ["weights.bin"]
+    assert {file.name for file in tmp_path.iterdir()} == {"weights.bin", "reference.npz"}
 
 
 def test_only_the_wanted_logits_are_returned():

@@ -29,6 +29,7 @@ from intarsia_runtime.kernels.targets import Target
 from intarsia_runtime.models.base import DecoderFamily, DecoderSpec
 from intarsia_worker.runners.native.balancing import balance_mlps
 from intarsia_worker.runners.native.precision import STORED, matrix_bits, stored_bits
+from intarsia_worker.runners.native.reference import with_reference
 
 _WEIGHTS_FILE = "weights.bin"
 _EMBEDDING_FILE = "embedding.npy"  # apart, since only the rows that are looked up need memory
@@ -39,8 +40,8 @@ _BIAS = "_bias"
 
 def load_weights(
     family: DecoderFamily, precision: str, cache_dir: Path, target: Target
-) -> dict[str, NDArray[Any]]:
-    """By name. A model with a tied head has no "embedding"."""
+) -> tuple[Path, dict[str, NDArray[Any]]]:
+    """Their folder, and each by name. A model with a tied head has no "embedding"."""
     spec, (bits, kept) = family.decoder, _formats(family, precision)
     depends_on = {
         "weights": family.checkpoint.fingerprint,
@@ -58,7 +59,7 @@ def load_weights(
         return arrays
 
     arguments = (family, precision, cache_dir, target)
-    return load_artifact(read, cache_dir, "native-decoder", depends_on, f"{__name__}:build", *arguments)[1]
+    return load_artifact(read, cache_dir, "native-decoder", depends_on, f"{__name__}:build", *arguments)
 
 
 def embed(weights: Mapping[str, NDArray[Any]], token_ids: IntArray) -> NDArray[Any]:
@@ -71,7 +72,8 @@ def build(folder: Path, family: DecoderFamily, precision: str, cache_dir: Path, 
     spec, weights = family.decoder, weights_of(family.decoder)
     bits, kept = _formats(family, precision)
     pack = Packer(load_library(cache_dir, target, precision == STORED), allowed_cores()).pack
-    parts = balance_mlps(weight_parts(family)) if precision == "int4" else weight_parts(family)
+    parts = with_reference(weight_parts(family), spec, folder)
+    parts = balance_mlps(parts) if precision == "int4" else parts
     with create_arrays(folder / _WEIGHTS_FILE, _layout(spec, bits, kept)) as arrays:
         for name, rows, tensor in parts:
             if name == LAYER_TABLE:

@@ -1,5 +1,6 @@
 """The decoder on Intarsia's own CPU kernels: one native call for each step."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -24,6 +25,7 @@ from intarsia_runtime.models.layers import state_floats
 from intarsia_worker.runners.base import NO_SLOT, Runner, StepBatch
 from intarsia_worker.runners.native.packing import embed, load_weights
 from intarsia_worker.runners.native.precision import STORED, choose_kv_precision, choose_precision
+from intarsia_worker.runners.native.self_check import self_check
 from intarsia_worker.runners.native.step import Step, page_sizes, refuse_other_shapes
 from intarsia_worker.runners.sizing import size_pool
 
@@ -53,7 +55,8 @@ class NativeRunner(Runner):
         self.precision = choose_precision(spec, settings.precision, family.decoder_roundings())
         target = target or best_target()
         library = load_library(settings.cache_dir, target, self.precision == STORED)
-        weights = self._weights = load_weights(family, self.precision, settings.cache_dir, target)
+        self.artifact, weights = load_weights(family, self.precision, settings.cache_dir, target)
+        self._weights = weights
         self.kv_type = choose_kv_precision(spec, self.precision, settings.kv_precision)
         paged = PAGED[self.kv_type]
         # An odd number of memory pages to a block spreads a layer's keys over all of the cache's sets.
@@ -77,6 +80,8 @@ class NativeRunner(Runner):
         self._scratch = Scratch()
         self._threads = settings.threads or allowed_cores()
         self._team = Team(library, self._threads)
+        self._step_of = step
+        self_check(self, spec, self.artifact, library.name, self.kv_type)
 
     def logits(self, batch: StepBatch) -> FloatArray:
         spec, picks = self._spec, np.ascontiguousarray(batch.logit_rows, np.int32)
@@ -92,10 +97,28 @@ class NativeRunner(Runner):
             rows = {name: array[picks] for name, array in rows.items()}
             self._run(self._tail, rows, values | {"logit_rows": np.arange(len(picks), dtype=np.int32)})
             self._hidden[picks] = rows["hidden"]
-        if cap := spec.logit_cap:
+        return self._capped(logits)
+
+    def stages(self, batch: StepBatch, inputs: Sequence[FloatArray]) -> list[FloatArray]:
+        size, count = self._spec.hidden_size, len(self._spec.layers)
+        picks = np.ascontiguousarray(batch.logit_rows, np.int32)
+        logits = self._scratch.take("logits", len(picks), padded(self._spec.num_outputs))
+        rows = self._rotations(batch) | self._address(batch)
+        values = self._embed(batch, rows) | (self._address_states(batch) if self.num_states else {})
+        values |= {"logit_rows": picks, "logits": logits, "block_ids": batch.block_ids.astype(np.int32)}
+        results = []
+        for index, given in enumerate(inputs):
+            results.append(rows["hidden"][:, :size].copy())
+            rows["hidden"][:, :size], rows["hidden"][:, size:] = given, 0
+            step = self._step_of(range(index, min(index + 1, count)))
+            self._run(step, rows, values | {"num_logits": len(picks) * (index == count)})
+        return [*results, self._capped(logits).copy()]
+
+    def _capped(self, logits: FloatArray) -> FloatArray:
+        if cap := self._spec.logit_cap:
             np.tanh(np.multiply(logits, 1 / cap, out=logits), out=logits)
             logits *= cap
-        return logits[:, : spec.num_outputs]
+        return logits[:, : self._spec.num_outputs]
 
     def last_states(self) -> FloatArray:
         return self._hidden[:, : self._spec.hidden_size]
