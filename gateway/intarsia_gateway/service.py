@@ -1,6 +1,7 @@
 """The gateway process."""
 
 import asyncio
+import gc
 import logging
 import math
 import resource
@@ -78,6 +79,7 @@ async def _serve_http(gateway: Gateway, listener: socket.socket, batches: asynci
         timeout_graceful_shutdown=math.ceil(drain_seconds) + 2,  # for clients that have stopped reading
     )
     server = _Server(config)
+    gc.freeze()  # a full collection over the libraries' objects would be a gap in every stream
 
     def stop() -> None:
         loop.call_later(0 if server.should_exit else drain_seconds, gateway.cut_off_replies)

@@ -100,7 +100,7 @@ async def test_a_failover_under_load_loses_no_accepted_job(fleet):
 
 
 async def test_a_job_that_no_replica_holds_is_not_accepted(monkeypatch):
-    monkeypatch.setattr("intarsia.queue.producer.REPLICA_WAIT_MS", 200)
+    monkeypatch.setattr("intarsia.queue.script_batches.REPLICA_WAIT_MS", 200)
     with nodes() as start:
         queue = start_replicated(start, replicas=1, sentinels=1)
         settings = load_settings(redis_url=queue.url, replicas_to_acknowledge=1, model="unserved")
@@ -109,6 +109,6 @@ async def test_a_job_that_no_replica_holds_is_not_accepted(monkeypatch):
             with pytest.raises(Unavailable, match="only 0 of 1 Redis replicas"):
                 await client.submit("Hello", idempotency_key="one")
             queue.servers[1].send_signal(signal.SIGCONT)
-            monkeypatch.setattr("intarsia.queue.producer.REPLICA_WAIT_MS", 8000)
+            monkeypatch.setattr("intarsia.queue.script_batches.REPLICA_WAIT_MS", 8000)
             job_id = await client.submit("Hello", idempotency_key="one")
         assert [key.endswith(job_id.encode()) for key in queue.servers[1].admin.keys("*:job:*")] == [True]

@@ -94,7 +94,8 @@ class JobReply(Response, ABC):
         queue, job = self._gateway.queue, self._job
         for job_id in tuple(self._unended):
             self._started = False
-            async with aclosing(queue.follow(job_id, self._first_event - 1, durable=job.resumable)) as events:
+            log_of_job = queue.follow(job_id, self._first_event - 1, job.resumable, is_new=not job.resumable)
+            async with aclosing(log_of_job) as events:
                 async for number, event in events:
                     self._started = True
                     if event.HasField("final"):
@@ -171,13 +172,17 @@ class StreamedReply(JobReply):
         self._is_open = False
         self._open_by = time.monotonic() + gateway.settings.header_wait_seconds
         self._wrote_at = 0.0
+        self._last_data = b""
 
     async def _on_event(self, number: int, event: Event) -> None:
-        if data := self._encoder.encode(number, event):
+        data = self._encoder.encode(number, event) or b""
+        if not self._unended:
+            self._last_data = data  # goes with the ending, since each write wakes the client
+        elif data:
             await self._write(data)
 
     async def _finish(self) -> None:
-        await self._write(self._encoder.ending(), more=False)
+        await self._write(self._last_data + self._encoder.ending(), more=False)
 
     async def _fail(self, error: IntarsiaError) -> None:
         if self._is_open:

@@ -43,7 +43,8 @@ class LeaseKeeper:
 
     def append(self, lease: Lease, event: Event) -> None:
         lease.append(event)
-        self._has_work.set()
+        if not event.HasField("started"):  # which goes with the first token, or the next renewal
+            self._has_work.set()
 
     def hand_over(self, lease: Lease, delay_seconds: float = 0) -> None:
         self._hand_over_delays[lease] = delay_seconds
@@ -60,6 +61,7 @@ class LeaseKeeper:
             with suppress(TimeoutError):
                 async with asyncio.timeout(max(0, self._renewed_at + period - time.monotonic())):
                     await self._has_work.wait()
+            await asyncio.sleep(0)  # a job that just got its last token adds its final event
             self._has_work.clear()
             try:
                 await self._write(renews_all=time.monotonic() - self._renewed_at >= period)

@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 MAX_UNREAD_EVENTS = 256
 RECONNECT_SECONDS = 0.25
+LEAVE_SECONDS = 0.5  # channels that nobody follows any more are left together, this much later
 POLL_SECONDS = 5  # a follower that hears nothing reads the log, which also enforces the deadline
 
 # Keeps the connection in subscriber mode while nobody follows a job.
@@ -67,7 +68,8 @@ class Notifier:
             self._task = asyncio.create_task(self._run())
         channel, inbox = channel_name.encode(), Inbox()
         self._inboxes.setdefault(channel, set()).add(inbox)
-        self._note_change(channel)
+        self._changed_channels.add(channel)
+        self._channels_changed.set()
         try:
             yield inbox
         finally:
@@ -75,7 +77,9 @@ class Notifier:
             self._inboxes[channel].remove(inbox)
             if not self._inboxes[channel]:
                 del self._inboxes[channel]
-                self._note_change(channel)
+                if not self._changed_channels:
+                    asyncio.get_running_loop().call_later(LEAVE_SECONDS, self._channels_changed.set)
+                self._changed_channels.add(channel)
 
     def reconnect(self) -> None:
         """For a follower that found unpushed events: the connection may be dead without being closed."""
@@ -89,10 +93,6 @@ class Notifier:
             task.cancel()
             with suppress(asyncio.CancelledError):
                 await task
-
-    def _note_change(self, channel: bytes) -> None:
-        self._changed_channels.add(channel)
-        self._channels_changed.set()
 
     async def _run(self) -> None:
         # Not `while True`: a task group can turn a cancellation into its child's connection error.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from redis.asyncio import Redis
-from redis.exceptions import NoScriptError, OutOfMemoryError
+from redis.exceptions import OutOfMemoryError
 
 from intarsia.errors import Conflict, InvalidRequest, QueueFull, Unavailable
 from intarsia.jobs.builder import Submission
@@ -16,6 +16,7 @@ from intarsia.jobs.keys import PRIORITY_NAMES, job_key, job_shard, model_shard, 
 from intarsia.queue.durability import QueueDisk
 from intarsia.queue.lua import script
 from intarsia.queue.notifier import Notifier
+from intarsia.queue.script_batches import BatchedScript, BatchedTransaction
 from intarsia.settings import Settings
 from intarsia.transport.connections import reaching
 from intarsia.v1.common_pb2 import PRIORITY_BATCH
@@ -27,7 +28,6 @@ OUTAGE_SECONDS = 120  # and for one that did
 _REWRITTEN = (
     "the queue lost the end of this job's log, and another run replaced it; read it again from its start"
 )
-REPLICA_WAIT_MS = 3000
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,9 @@ class JobQueue:
         self.disk = QueueDisk(settings)
         self._notifier = Notifier(redis)
         self._has_reached_redis = False
-        self._enqueue, self._cancel, self._read = (script(redis, n) for n in ("enqueue", "cancel", "read"))
+        self._enqueue = BatchedTransaction(redis, "enqueue", settings.replicas_to_acknowledge)
+        self._read = BatchedScript(redis, "read")
+        self._cancel = script(redis, "cancel")
 
     async def submit(
         self, submission: Submission, idempotency_key: str | None = None, durable: bool = True
@@ -80,10 +82,9 @@ class JobQueue:
         calls = [self._enqueue_arguments(s, key, group) for s, key in zip(submissions, keys, strict=True)]
         with reaching(self._redis):
             try:
-                replies = await self._run_enqueues(calls)
-            except NoScriptError:
-                await self._redis.script_load(self._enqueue.script)
-                replies = await self._run_enqueues(calls)
+                replies = await self._enqueue(calls)
+            except OutOfMemoryError:
+                raise QueueFull("the queue's Redis is out of memory; try again later") from None
         self._has_reached_redis = True
         job_ids = [_accepted_id(*reply) for reply in replies]
         if durable:
@@ -127,17 +128,19 @@ class JobQueue:
                 return events
 
     async def follow(
-        self, job_id: str, after: int = 0, durable: bool = False
+        self, job_id: str, after: int = 0, durable: bool = False, is_new: bool = False
     ) -> AsyncGenerator[tuple[int, Event]]:
         """Each event past number `after` with its number, once and in order, up to the final one.
 
         With `durable` it is on the disk first, so a reader that resumes after a power cut finds the same log.
+        The log of a job that `is_new` is likely empty, so it is first read once events are being pushed.
         """
         on_disk = 0
         # A failover can cut the log short, and another run can then write other events in their place.
         last_tokens: bytes | None = None
         is_cut_short = False
         with self._notifier.inbox(f"{job_key(job_id)}:events") as inbox:
+            inbox.missed = not is_new
             while True:
                 inbox.changed.clear()
                 if inbox.missed:
@@ -191,6 +194,8 @@ class JobQueue:
     async def close(self) -> None:
         """Stops following. The Redis client stays open."""
         await self._notifier.close()
+        await self._enqueue.close()
+        await self._read.close()
 
     def _enqueue_arguments(self, submission: Submission, key: str | None, group: str) -> list[Any]:
         job, settings = submission.job, self._settings
@@ -217,32 +222,9 @@ class JobQueue:
             *(item for upload in submission.uploads.items() for item in upload),
         ]
 
-    async def _run_enqueues(self, calls: list[list[Any]]) -> list[Any]:
-        replicas = self._settings.replicas_to_acknowledge
-        # One connection, since WAIT covers only its own connection's writes; and MULTI by hand,
-        # since WAIT does not block inside it. MULTI keeps a group's entries together.
-        pipeline = self._redis.pipeline(transaction=False)
-        pipeline.execute_command("MULTI")
-        for arguments in calls:
-            pipeline.execute_command("EVALSHA", self._enqueue.sha, 1, *arguments)
-        pipeline.execute_command("EXEC")
-        if replicas:
-            pipeline.execute_command("WAIT", replicas, REPLICA_WAIT_MS)
-        try:
-            replies = await pipeline.execute()
-            outcomes: list[Any] = replies[len(calls) + 1]
-            for outcome in outcomes:
-                if isinstance(outcome, Exception):
-                    raise outcome
-        except OutOfMemoryError:
-            raise QueueFull("the queue's Redis is out of memory; try again later") from None
-        if replicas and replies[-1] < replicas:
-            raise Unavailable(f"only {replies[-1]} of {replicas} Redis replicas confirmed the job")
-        return outcomes
-
     async def _read_part(self, job_id: str, after: int, limit: int) -> tuple[JobStatus, list[bytes]]:
         with reaching(self._redis):
-            reply = await self._read([job_shard(job_id)], [job_id, min(max(after, 0), 2**53), limit])
+            [reply] = await self._read([(job_shard(job_id), job_id, min(max(after, 0), 2**53), limit)])
         self._has_reached_redis = True
         if reply is None:
             raise no_such_job(job_id)

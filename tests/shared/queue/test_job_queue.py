@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from intarsia.errors import Conflict, InvalidRequest, NotFound, QueueFull, UnknownFormat
+from intarsia.errors import Conflict, InvalidRequest, NotFound, QueueFull, Unavailable, UnknownFormat
 from intarsia.jobs.builder import JobBuilder
 from intarsia.jobs.keys import job_key, model_shard, new_job_id
 from intarsia.jobs.results import Result
@@ -186,6 +186,37 @@ async def test_a_full_queue_refuses_until_a_job_ends(make_rig, limit):
         await rig.submit(upload=bytes(6000))
     await rig.queue.cancel(first)
     assert await rig.submit(upload=bytes(6000)) != first
+
+
+async def test_a_burst_shares_one_round_trip_and_each_caller_gets_its_own_outcome(make_rig):
+    rig = make_rig(max_queued_jobs=5)
+    await rig.submit("key")
+    await rig.redis.config_resetstat()
+    submissions = [rig.submission(str(number)) for number in range(6)]
+    keys = [None, "key", None, None, None, None]
+    tasks = [asyncio.create_task(rig.queue.submit(*each)) for each in zip(submissions, keys, strict=True)]
+    await asyncio.sleep(0)
+    tasks[0].cancel()
+    left, conflict, *accepted, refused = await asyncio.gather(*tasks, return_exceptions=True)
+    assert [*map(type, (left, conflict, refused))] == [asyncio.CancelledError, Conflict, QueueFull]
+    assert accepted == [submission.job.id for submission in submissions[2:5]]
+    assert (await rig.redis.info("commandstats"))["cmdstat_exec"]["calls"] == 1
+
+    damaged, sound = accepted[:2]
+    await rig.redis.set(job_key(damaged), "not a hash")
+    await rig.redis.script_flush()
+    statuses = map(rig.queue.status, (damaged, new_job_id("m"), sound))
+    error, unknown, status = await asyncio.gather(*statuses, return_exceptions=True)
+    assert (type(error), type(unknown), status.state) == (Unavailable, NotFound, "queued")
+
+
+async def test_a_new_job_that_ended_before_it_was_followed_is_read_and_its_channel_left(rig):
+    job_id = await rig.submit()
+    await rig.write(*await rig.claim(), "a", final=True)
+    assert [event.tokens.text async for _, event in rig.queue.follow(job_id, is_new=True)] == ["a", ""]
+    async with asyncio.timeout(30):
+        while await rig.redis.pubsub_channels(f"*{job_id}*"):
+            await asyncio.sleep(0.05)
 
 
 async def test_a_job_that_could_never_fit_is_not_told_to_retry(make_rig):
