@@ -1,7 +1,8 @@
 """Install Intarsia into new environments outside the checkout, and use it there. Needs uv.
 
 clone       clone the last commit, and run the README's commands there, in its order
-wheel, git  install the working tree's wheel, or the last commit as a tool; run `ask` and `serve` with no hub
+wheel, git  install the working tree's wheel, or the last commit, as a tool; run the README's commands with
+            it, and then `ask` and `serve` with no hub
 lowest      install the lowest versions that pyproject.toml allows, then run a subset of the tests
 """
 
@@ -76,25 +77,7 @@ def uv_pip(folder, verb, *arguments):
 def check_clone(folder):
     clone = folder / "clone"
     run("git", "clone", "--quiet", ROOT, clone)
-    for name in ("reports", "photos"):
-        (clone / name).mkdir()
-    shutil.copy(SAMPLE, clone / "photos")
-    lines = ["", SENTENCE, "Timber and grain will come to the northern quay."]
-    (clone / "reports/report.pdf").write_bytes(text_pdf(lines))
-    places = {"INTARSIA_PORT": "0", "INTARSIA_GRPC_PORT": "0", "INTARSIA_DATA_DIR": str(folder / "data")}
-    options, printed = {"cwd": clone, "env": os.environ | places}, ""
-    block = re.search(r"(?s)```sh\n(.*?)```", (clone / "README.md").read_text())[1]
-    for command in re.findall(r"(?m)^[^#\n].*", block):
-        print("$", command, flush=True)
-        if command.startswith("./run serve"):
-            with serving(["sh", "-c", f"exec {command}"], **options) as address:
-                use_gateway(address)
-        else:
-            printed += run("sh", "-c", command, timeout=1800, **options)
-    require(ANSWER in printed.lower().split(".")[0], f"ask answers {printed.strip()!r}")
-    require(SENTENCE in (clone / "md/report.md").read_text(), "convert reads the page")
-    for name in ("captions.csv", "captions.html"):
-        require("house" in (clone / name).read_text(), f"batch describes the photo in {name}")
+    follow_readme(clone, clone, "./run")
     if not Path("/dev/nvidiactl").exists():
         heavy = [path for name in ("torch", "openvino") for path in clone.glob(f".venv/lib/*/*/{name}")]
         require(not heavy, "they needed neither Torch nor OpenVINO")
@@ -102,15 +85,44 @@ def check_clone(folder):
 
 def check_wheel(folder):
     run("uv", "build", "--quiet", "--out-dir", folder, ROOT)  # by way of the source archive
-    uv_pip(folder, "install", *LOCKED, *folder.glob("*.whl"))
-    use_offline(folder, folder / "venv")
+    check_tool(folder, *folder.glob("*.whl"))
 
 
 def check_git(folder):
+    check_tool(folder, f"git+{ROOT.as_uri()}")
+
+
+def check_tool(folder, source):
     places = {"UV_TOOL_DIR": str(folder / "tools"), "UV_TOOL_BIN_DIR": str(folder / "bin")}
     options = ["--python", sys.executable, *LOCKED, *uv_options(folder)]
-    run("uv", "tool", "install", *options, f"git+{ROOT.as_uri()}", env=os.environ | places)
+    run("uv", "tool", "install", *options, source, env=os.environ | places)
+    shutil.copytree(SAMPLE.parent, folder / SAMPLE.parent.relative_to(ROOT))
+    follow_readme(ROOT, folder, str(folder / "bin/intarsia"))
     use_offline(folder, folder / "tools" / "intarsia")
+
+
+def follow_readme(checkout, folder, program):
+    for name in ("reports", "photos"):
+        (folder / name).mkdir()
+    shutil.copy(SAMPLE, folder / "photos")
+    lines = ["", SENTENCE, "Timber and grain will come to the northern quay."]
+    (folder / "reports/report.pdf").write_bytes(text_pdf(lines))
+    places = {"INTARSIA_PORT": "0", "INTARSIA_GRPC_PORT": "0", "INTARSIA_DATA_DIR": str(folder / "data")}
+    options, printed = {"cwd": folder, "env": os.environ | places}, {}
+    block = re.search(r"(?s)```sh\n(.*?)```", (checkout / "README.md").read_text())[1]
+    for line in re.findall(r"(?m)^[^#\n].*", block):
+        print("$", line, flush=True)
+        job, command = line.split()[1], line.replace("./run", program, 1)
+        if job == "serve":
+            with serving(["sh", "-c", f"exec {command}"], **options) as address:
+                use_gateway(address)
+        else:
+            printed[job] = run("sh", "-c", command, timeout=1800, **options)
+    require(ANSWER in printed["ask"].lower().split(".")[0], f"ask answers {printed['ask'].strip()!r}")
+    require(SENTENCE in (folder / "md/report.md").read_text(), "convert reads the page")
+    for name in ("captions.csv", "captions.html"):
+        require("house" in (folder / name).read_text(), f"batch describes the photo in {name}")
+    require(SAMPLE.name in printed["search"], "search lists the photo")
 
 
 def check_lowest(folder):
