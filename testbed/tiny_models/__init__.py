@@ -39,6 +39,9 @@ _BASES |= {name: ["text_only", "qwen2_vl", "qwen3_5"] for name in MIXTURES}
 GEMMAS = ("gemma3", "gemma4", "gemma4_moe")
 _MODULES |= dict.fromkeys(GEMMAS, "gemma")
 _BASES |= {name: ["llava"] for name in GEMMAS}
+TEXT_GEMMAS = ("gemma3_text", "gemma4_text")
+_MODULES |= dict.fromkeys(TEXT_GEMMAS, "gemma_text")
+_BASES |= {name: ["gemma", "llava"] for name in TEXT_GEMMAS}
 
 
 def cache_folder():

@@ -18,6 +18,10 @@ def test_a_gguf_file_in_ollamas_store(tmp_path, monkeypatch):
     assert_goes_on_after_a_kill("qwen3-vl:2b")
 
 
+def test_gemma_4s_mixture_in_a_gguf_file(tmp_path):
+    assert_goes_on_after_a_kill(gguf_files.quantised_copy("gemma4_moe", tmp_path))
+
+
 def test_an_awq_checkpoint(tmp_path):
     quantised_copies.quantised_copy(tiny_checkpoint("qwen3_vl"), tmp_path / "model", quantised_copies.awq)
     assert_goes_on_after_a_kill(tmp_path / "model")

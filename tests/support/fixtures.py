@@ -1,8 +1,42 @@
 """Fixtures for real Redis servers and real stacks. They import late, so the GPU check needs no Redis."""
 
+import asyncio
+import hashlib
 import sys
 
 import pytest
+
+
+@pytest.fixture(scope="session")
+def conda_forge():
+    """`conda_forge("valkey-server")` is the folder of that package's programs, installed on first use."""
+    import rattler
+    from filelock import FileLock
+    from rattler.exceptions import SolverError
+
+    from intarsia.settings import Settings
+
+    async def install(spec, prefix):
+        records = await rattler.solve(
+            ["conda-forge"], [spec], virtual_packages=rattler.VirtualPackage.detect()
+        )
+        await rattler.install(records, prefix, show_progress=False)
+
+    def programs(spec):
+        prefix = (
+            Settings().cache_dir / "test-data" / f"conda-{hashlib.sha256(spec.encode()).hexdigest()[:12]}"
+        )
+        prefix.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(prefix.with_suffix(".lock")):
+            if not (prefix / ".installed").exists():
+                try:
+                    asyncio.run(install(spec, prefix))
+                except SolverError as error:
+                    pytest.skip(f"conda-forge has no {spec} for this platform: {error}")
+                (prefix / ".installed").touch()
+        return prefix / "bin"
+
+    return programs
 
 
 @pytest.fixture

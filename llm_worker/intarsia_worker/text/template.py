@@ -58,6 +58,8 @@ class ChatTemplate:
         self.thinks, self.knows_thoughts = False, self.thought_tags.are_in(source)
         self._efforts: Sequence[str] = EFFORTS
         self._takes_parts = family.sees_images and (self._shows_text(True) or not self._shows_text(False))
+        # Some that take parts from a user want a string as the system message, as Gemma 4's first ones do.
+        self._system_takes_parts = self._takes_parts and self._shows_system_parts()
         self._video_part = {"type": "video" if family.video_marker else "image"}
         video = Message(role="user", parts=[Part(image=ImageSource(is_video=True))])
         if family.video_marker and family.video_marker not in self._probe(Chat(messages=[video])):
@@ -148,6 +150,16 @@ class ChatTemplate:
         text = self._probe(Chat(messages=[Message(role="user", parts=[Part(text="probe")])]))
         return "probe" in text and "'probe'" not in text
 
+    def _shows_system_parts(self) -> bool:
+        turns = [
+            {"role": role, "content": [{"type": "text", "text": role + "probe"}]}
+            for role in ("system", "user")
+        ]
+        try:
+            return "'systemprobe'" not in self._apply_template(self._variables_of(Chat()), [*turns])
+        except InvalidRequest:
+            return False
+
     def _variables_of(self, chat: Chat) -> dict[str, Any]:
         given: dict[str, Any] = {}
         if effort := chat.reasoning_effort:
@@ -193,7 +205,7 @@ class ChatTemplate:
 
     def _content(self, message: Message) -> str | list[dict[str, str]]:
         parts = message.parts
-        if not self._takes_parts:
+        if not (self._system_takes_parts if message.role == "system" else self._takes_parts):
             return "\n".join(map(self._as_text, parts))
         if message.tool_calls and not any(part.text or part.HasField("image") for part in parts):
             return []  # templates ask whether any text comes before the calls

@@ -53,9 +53,15 @@ def base_of(adapter_config: dict[str, Any], adapter_folder: Path, settings: Mode
 
 
 def names_gguf(model: str) -> bool:
-    """Whether it is a file, or has the colon of `OWNER/REPO:QUANT` and of Ollama's `NAME:TAG`."""
-    path = Path(model).expanduser()
-    return not path.is_dir() and (path.is_file() or path.suffix.lower() == ".gguf" or ":" in model)
+    """Whether it is a file, or has the colon of `OWNER/REPO:QUANT` and of Ollama's `NAME:TAG`.
+
+    A name with neither owner nor tag is Ollama's only if its store has it.
+    """
+    if (path := Path(model).expanduser()).is_dir():
+        return False
+    if path.is_file() or path.suffix.lower() == ".gguf" or ":" in model:
+        return True
+    return "/" not in model and bool(resolve_name("intarsia_runtime.checkpoints.gguf.ollama:locate")(model))
 
 
 def is_text_only(settings: ModelSettings) -> bool:

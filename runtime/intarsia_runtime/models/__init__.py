@@ -31,6 +31,7 @@ FAMILIES = {
     "qwen3_moe": "intarsia_runtime.models.mixtures:Qwen3Moe",
     "qwen3_vl_moe": "intarsia_runtime.models.mixtures:Qwen3VLMoe",
     "qwen3_5_moe": "intarsia_runtime.models.mixtures:Qwen35Moe",
+    "qwen3_5_moe_text": "intarsia_runtime.models.mixtures:Qwen35MoeText",
     "granitemoe": "intarsia_runtime.models.mixtures:GraniteMoe",
     "gemma3": "intarsia_runtime.models.gemma3.facts:Gemma3",
     "gemma3_text": "intarsia_runtime.models.gemma3.facts:Gemma3Text",

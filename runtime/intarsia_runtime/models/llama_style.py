@@ -138,7 +138,7 @@ class LlamaStyleFamily(DecoderFamily):
         """Names the first that is true."""
         for fault, present in faults.items():
             if present:
-                raise ConfigError(f"the model in {self.checkpoint.folder} has {fault}: not supported")
+                raise ConfigError(f"the model in {self.checkpoint.place} has {fault}: not supported")
 
     def _adapters_stop_ids(self) -> frozenset[int]:
         if not (folder := self.checkpoint.adapter_folder):

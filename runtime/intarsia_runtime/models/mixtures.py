@@ -12,7 +12,7 @@ from intarsia_runtime.checkpoints.checkpoint import Checkpoint
 from intarsia_runtime.checkpoints.decoder_weights import one_expert_at_a_time
 from intarsia_runtime.models.layers import Experts, Mlp, SwiGlu
 from intarsia_runtime.models.llama_style import LLAMA_DEFAULTS, LlamaStyleFamily
-from intarsia_runtime.models.qwen3_5.facts import Qwen35
+from intarsia_runtime.models.qwen3_5.facts import Qwen35, Qwen35Text
 from intarsia_runtime.models.qwen3_vl.facts import Qwen3VL
 from intarsia_runtime.models.text_only.facts import Llama, Qwen2, Qwen3
 
@@ -48,6 +48,10 @@ class Qwen3VLMoe(_QwenMixture, Qwen3VL):
 
 class Qwen35Moe(_QwenMixture, Qwen35):
     decoder_types = ("qwen3_5_moe", "qwen3_5_moe_text")
+
+
+class Qwen35MoeText(_QwenMixture, Qwen35Text):
+    decoder_types = Qwen35Moe.decoder_types
 
 
 class GraniteMoe(Llama):

@@ -17,17 +17,20 @@ from intarsia.settings.model import ModelSettings
 from intarsia.v1.common_pb2 import DETAIL_HIGH
 from intarsia_cli.commands.models import models
 from intarsia_runtime.checkpoints.decoder_weights import weight_parts
+from intarsia_runtime.checkpoints.gguf.reader import GgufFile
 from intarsia_runtime.checkpoints.gguf.source import by_likeness
+from intarsia_runtime.checkpoints.gguf.vocabulary import Vocabulary
 from intarsia_runtime.checkpoints.peek import is_on_disk, is_text_only
 from intarsia_runtime.models import load_family
 from intarsia_runtime.tokenizers import load_tokenizer
-from testbed import gguf_files
+from testbed import gguf_files, ollama_files
 from testbed.building import building_in_process
 from testbed.gguf_files import CONVERTED, add_to_ollama, original_of, tiny_gguf
 from testbed.tiny_models import tiny_checkpoint
 from tests.runtime.models.helpers import embed, expanded_ids, picture, render, tiny_family, torch_tower, turn
 
 IMAGE = picture(200, 130)
+TEXT = "What is é 猫 in  the 12   pictures?\n\n<|im_end|></s><start_of_turn><channel|>"
 
 
 @pytest.fixture(autouse=True)
@@ -56,6 +59,7 @@ def assert_same_model(family, original):
         np.testing.assert_allclose(*(getattr(each.rotary(3, []), name) for each in (family, original)), 1e-5)
     assert family.sees_images == original.sees_images
     if family.sees_images:
+        family._budget = original._budget = 70  # Gemma 4's; a file means the published one
         size = family.plan_image(*IMAGE.size, DETAIL_HIGH, 0).pieces[0].steps[0]
         image = IMAGE.resize((size.width, size.height))  # the file does not have the least size
         embeddings = (embed(each, torch_tower(each), image) for each in (family, original))
@@ -68,13 +72,66 @@ def test_a_converted_model_is_its_original(name, open_model):
     assert type(family) is type(original) and family.stop_token_ids >= original.stop_token_ids
     assert_same_model(family, original)
     images = [picture(320, 256)] if family.sees_images else []
-    chat = [turn("What is é 猫 in  the 12 pictures?\n\n<|im_end|></s>", *images)]
+    chat = [turn(TEXT, *images)]
     if name in ("llama", "llava", "granitemoe"):  # llama.cpp begins a word after each control token
         text = chat[0]["content"][0]["text"]
         assert load_tokenizer(family).encode_text(text) == load_tokenizer(original).encode_text(text)
         assert family.chat_template() == original.chat_template()
     else:
         assert expanded_ids(family, chat) == expanded_ids(original, chat)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "qwen3_5_moe"])
+def test_without_its_projector_a_model_reads_text_and_a_broken_one_is_an_error(
+    name, tmp_path, open_model, caplog
+):
+    model, original = shutil.copy(tiny_gguf(name), tmp_path), open_model(original_of(name))
+    shutil.copy(tiny_gguf("qwen2_vl").with_name("mmproj-F32.gguf"), tmp_path)
+    family = open_model(model)
+    assert not family.sees_images and "no projector fits it: mmproj-F32.gguf is another" in caplog.text
+    assert len(list(weight_parts(family))) == len(list(weight_parts(original)))
+    (tmp_path / "mmproj-F32.gguf").write_bytes(
+        tiny_gguf(name).with_name("mmproj-F32.gguf").read_bytes()[:-99]
+    )
+    with pytest.raises(ConfigError, match=r"mmproj-F32\.gguf is cut short"):
+        open_model(model)
+
+
+def test_gemma_4s_tower_for_sound_is_left_out_and_a_huge_table_is_mapped(tmp_path, open_model, monkeypatch):
+    model = gguf_files.quantised_copy("gemma4", tmp_path)
+    metadata, tensors = gguf_files.read(projector := next(tmp_path.glob("mmproj*")))
+    sound = dict.fromkeys(("a.blk.0.attn_q.weight", "mm.a.input_projection.weight"), np.ones((2, 2), "f4"))
+    gguf_files.write(projector, metadata | {"clip.audio.projector_type": "gemma4a"}, tensors | sound)
+    checkpoint = open_model(model).checkpoint
+    held = dict(checkpoint.tensors("model.language_model.embed"))
+    monkeypatch.setattr("intarsia_runtime.checkpoints.gguf.checkpoint._MOST_HELD_VALUES", 1000)
+    assert len(held) == 2
+    for name, table in checkpoint.tensors("model.language_model.embed"):
+        assert isinstance(table, np.memmap)
+        np.testing.assert_array_equal(table, held[name].astype(np.float16))
+
+
+def test_gemma_4s_real_vocabulary_splits_text_as_its_own_tokenizer_does():
+    path = gguf_files.llama_cpp() / "models" / "ggml-vocab-gemma-4.gguf"
+    vocabulary = Vocabulary(GgufFile([path]).section("tokenizer.ggml."), "gemma4", 262144)
+    texts, expected = (path.with_suffix(f".gguf.{kind}").read_text() for kind in ("inp", "out"))
+    found = vocabulary.tokenizer().encode_batch(texts.split("\n__ggml_vocab_test__\n"), False, False)
+    assert [each.ids for each in found] == [[*map(int, line.split())] for line in expected.splitlines()]
+    assert vocabulary.end_ids(()) == [1, 50, 106]
+
+
+def test_a_damaged_header_is_refused_or_harmless(tmp_path, open_model):
+    whole, random = tiny_gguf("gemma4_moe").read_bytes(), np.random.default_rng(0)
+    end_of_list = whole.rindex(b".weight", 0, 50_000)
+    places = [*random.integers(4, 1600, 14), *random.integers(end_of_list - 2000, end_of_list, 6)]
+    refused = 0
+    for place in places:
+        (tmp_path / "a.gguf").write_bytes(whole[:place] + random.bytes(2) + whole[place + 2 :])
+        try:
+            list(weight_parts(open_model(tmp_path / "a.gguf")))
+        except ConfigError:
+            refused += 1
+    assert refused > len(places) / 2
 
 
 def test_llama_3s_frequencies_are_known_by_their_divisors(tmp_path, open_model):
@@ -149,54 +206,96 @@ def test_a_file_that_is_cut_short_is_a_clear_error(length, tmp_path, open_model)
         open_model(tmp_path / "a.gguf")
 
 
-def as_ollama_converts(name, original, path):
-    """One file, with the tower under Transformers' names as Ollama's converter shortens them."""
-    metadata, tensors = gguf_files.read(tiny_gguf(name))
-    old = metadata["general.architecture"]
-    new = "qwen25vl" if name == "qwen2_5_vl" else old
-    own = {
-        key.replace(f"{old}.", f"{new}.").replace("dimension_sections", "mrope_section"): value
-        for key, value in metadata.items()
-    }
-    del own["tokenizer.chat_template"]
-    vision = original.vision | {"image_mean": original.pixel_mean, "image_std": original.pixel_std}
-    vision |= {"embedding_length": vision["hidden_size"], "attention.head_count": vision["num_heads"]}
-    renames = {"model.visual": "v", "visual": "v", "blocks": "blk", "attn.proj": "attn_out", "_list": ""}
-    renames |= {"patch_embed.proj": "patch_embed"} | ({"norm1": "ln1", "norm2": "ln2"} if new != old else {})
-    for key, tensor in original.checkpoint.tensors(("visual.", "model.visual.")):
-        for theirs, ours in renames.items():
-            key = key.replace(theirs, ours)
-        tensor = tensor.astype(np.float32)
-        if "attn.qkv" in key:
-            tensors |= {
-                key.replace(".qkv", f"_{k}"): t for k, t in zip("qkv", np.split(tensor, 3), strict=True)
-            }
-        elif tensor.ndim == 5 and new != old:
-            tensors |= {f"v.patch_embd_{frame}.weight": tensor[:, :, frame] for frame in (0, 1)}
-        else:
-            tensors[key] = tensor.reshape(-1, *tensor.shape[2:]) if tensor.ndim == 5 else tensor
-    own |= {f"{new}.vision.{key}": list(v) if isinstance(v, tuple) else v for key, v in vision.items()}
-    return gguf_files.write(path, own | {"general.architecture": new}, tensors).read_bytes()
-
-
 def contents(folder):
     return {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in [folder, *folder.rglob("*")]}
 
 
-@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "qwen3_5"])
-def test_ollamas_own_files_have_their_towers_inside(name, store, tmp_path, open_model):
+@pytest.fixture
+def created(conda_forge):
+    return lambda name: ollama_files.created(name, conda_forge(ollama_files.PACKAGE))
+
+
+def renderer(name):
+    return json.dumps({"model_format": "gguf", "renderer": name}).encode()
+
+
+def spelt(family, chat):
+    return b"".join(map(load_tokenizer(family).spelling, render(family, chat)[0])).decode()
+
+
+@pytest.mark.parametrize("name", ollama_files.CREATED)
+def test_ollamas_own_files_have_their_towers_inside(name, created, store, open_model):
     params = json.dumps({"temperature": 0.5, "top_k": 20, "stop": ["<|im_end|>"]}).encode()
-    original = open_model(original_of(name))
-    model = as_ollama_converts(name, original, tmp_path / "a.gguf")
-    add_to_ollama(store, "qwen-vl:2b", model=model, params=params, system='Say "{{ é }}".'.encode())
-    before, family = contents(store), open_model("qwen-vl:2B")
+    layers = {"config": renderer("qwen3-vl-instruct")} if name.startswith("qwen3_vl") else {}
+    layers |= {"model": created(name).read_bytes(), "params": params, "system": 'Say "{{ é }}".'.encode()}
+    add_to_ollama(store, "own:2b", **layers)
+    before, family, original = contents(store), open_model("own:2B"), open_model(ollama_files.source_of(name))
     assert_same_model(family, original)
     assert family.default_sampling == {"temperature": 0.5, "top_k": 20}
-    tokenizer = load_tokenizer(family)
-    text = b"".join(map(tokenizer.spelling, render(family, [turn("Hi")])[0])).decode()
-    assert text.startswith('<|im_start|>system\nSay "{{ é }}".<|im_end|>\n<|im_start|>user\nHi<|im_end|>')
-    assert len(render(family, [turn("Hi", IMAGE)])[1]) == 1
+    assert family.stop_token_ids >= original.stop_token_ids
+    ours, theirs = load_tokenizer(family), load_tokenizer(original)
+    assert ours.encode_text(TEXT) == theirs.encode_text(TEXT) and ours.leading_ids == theirs.leading_ids
+    assert 'Say "{{ é }}".' in spelt(family, [turn("Hi")])
+    assert not family.sees_images or len(render(family, [turn("Hi", IMAGE)])[1]) == 1
     assert family.checkpoint.fingerprint and contents(store) == before
+
+
+def test_ollamas_gemma_3_as_its_library_has_it(created, store, tmp_path, open_model):
+    """With a cap that the model lacks, and one token more than it has rows."""
+    metadata, tensors = gguf_files.read(created("gemma3"))
+    tokens = metadata["tokenizer.ggml.tokens"]
+    metadata |= {"gemma3.final_logit_softcapping": 30.0, "gemma3.rope.global.freq_base": 1e6}
+    tokens[tokens.index("<image_soft_token>")] = "<unused0>"
+    for key, last in {"tokens": "<image_soft_token>", "scores": 0.0, "token_type": 4}.items():
+        metadata[f"tokenizer.ggml.{key}"].append(last)
+    model = gguf_files.write(tmp_path / "a.gguf", metadata, tensors).read_bytes()
+    add_to_ollama(store, "gemma3:latest", model=model, template=b"<start_of_turn>user\n{{ .Content }}")
+    family = open_model("gemma3")
+    assert_same_model(family, open_model(original_of("gemma3")))
+    assert max(expanded_ids(family, [turn("<image_soft_token>", IMAGE)])) < family.decoder.vocab_size
+    assert spelt(family, [turn("Hi")]) == "<s><start_of_turn>user\nHi<end_of_turn>\n<start_of_turn>model\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "layers", "ending"),
+    [
+        ("qwen3_vl", {"config": renderer("qwen3-vl-thinking"), "template": b"{{ .Prompt }}"}, "<think>\n"),
+        ("qwen3_vl", {"config": renderer("qwen3-vl-instruct")}, "<|im_start|>assistant\n"),
+        ("qwen3_5", {"config": renderer("qwen3.5")}, "<think>\n"),
+        ("gemma4", {"config": renderer("gemma4")}, "<|turn>model\n"),
+        ("gemma4_moe", {"config": renderer("gemma4")}, "<|channel>thought\n<channel|>"),
+    ],
+)
+def test_ollamas_renderer_chooses_the_chat_format(name, layers, ending, created, store, open_model, caplog):
+    add_to_ollama(store, "own:2b", model=created(name).read_bytes(), **layers)
+    assert spelt(open_model("own:2b"), [turn("Hi")]).endswith(ending) and not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "layers", "message"),
+    [
+        ("qwen3_vl", {}, "no chat template"),
+        ("qwen3_5", {"config": renderer("ornith")}, "renderer 'ornith'"),
+        ("gemma3", {"template": b"{{ .Prompt }}"}, "in Go"),
+    ],
+)
+def test_a_chat_format_is_never_guessed(name, layers, message, created, store, tmp_path, open_model):
+    add_to_ollama(store, "own:2b", model=created(name).read_bytes(), **layers)
+    family = open_model("own:2b")
+    with pytest.raises(ConfigError, match=f"own:2b: .*{message}.*--chat-template"):
+        family.chat_template()
+    family.checkpoint.template_file = tmp_path / "given.jinja"
+    family.checkpoint.template_file.write_text("{{ messages[0].content }}!")
+    assert spelt(family, [turn("Hi")]).endswith("Hi!")
+
+
+def test_ollamas_stops_end_an_answer_and_what_is_not_kept_is_named(created, store, open_model, caplog):
+    params = json.dumps({"stop": ["<|im_start|>", "user:", "###"], "presence_penalty": 1.5}).encode()
+    layers = {"params": params, "template": b"<|im_start|>user: {{ .Prompt }}", "messages": b"[]"}
+    add_to_ollama(store, "own:2b", model=created("qwen2_5_vl").read_bytes(), **layers)
+    family = open_model("own:2b")
+    assert load_tokenizer(family).control_tokens["<|im_start|>"].id in family.stop_token_ids
+    assert "presence_penalty, MESSAGE, stop '###'\n" in caplog.text and "usual format of qwen2" in caplog.text
 
 
 def test_ollamas_models_are_found_listed_and_never_removed(store, tmp_path, open_model):

@@ -22,7 +22,7 @@ from intarsia_worker.runners import open_runner
 from intarsia_worker.text.renderer import PromptRenderer
 from intarsia_worker.vllm.model import ServedModel
 from testbed.building import building_in_process
-from testbed.tiny_models import GEMMAS, tiny_checkpoint
+from testbed.tiny_models import GEMMAS, TEXT_GEMMAS, tiny_checkpoint
 from tests.runtime.models.helpers import (
     assert_agree,
     embed,
@@ -90,6 +90,21 @@ def test_a_chat_with_images_in_small_chunks_gets_the_oracles_prompt_and_answer(n
     found = list(answer.token_ids), [entry.chosen.logprob for entry in answer.logprobs]
     assert_agree(found, reference.generate(CHAT, 16))
     assert len(set(answer.token_ids)) > 2
+
+
+@pytest.mark.parametrize("name", TEXT_GEMMAS)
+def test_a_model_with_no_tower_gets_the_oracles_prompt_and_answer(name):
+    family, reference = tiny_family(name), oracle.load(tiny_checkpoint(name))
+    chat = [{"role": "user", "content": "Describe  the colour of the cat.\n\n" * 4}]
+    token_ids = expanded_ids(family, chat)
+    assert token_ids == reference.prompt_ids(chat) and not family.sees_images
+    settings = load_settings(device="cpu", backend="torch", precision="fp32", kv_cache_mb=64)
+    bench = Bench(family, load_tokenizer(family), open_runner(family, settings))
+    prompt = Prompt(token_ids, [], family.rotary(len(token_ids), []))
+    generation = Generation(prompt, Sampling(max_tokens=8, logprobs=0), bench.tokenizer, max_total_tokens=512)
+    (answer,) = run(bench.engine(max_step_tokens=13), generation)
+    found = list(answer.token_ids), [entry.chosen.logprob for entry in answer.logprobs]
+    assert_agree(found, reference.generate(chat, 8))
 
 
 def test_an_image_fills_the_budget_that_the_request_leaves_it():

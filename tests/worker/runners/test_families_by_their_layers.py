@@ -12,10 +12,11 @@ from intarsia_runtime.checkpoints.decoder_weights import weight_parts
 from intarsia_runtime.kernels.targets import host_targets
 from intarsia_worker.runners import open_runner
 from intarsia_worker.runners.native.balancing import balance_mlps
+from intarsia_worker.runners.torch import portable_attention
 from intarsia_worker.runners.torch.runner import TorchRunner
 from testbed.building import building_in_process
 from testbed.random_decoder import Driver, Stream
-from testbed.tiny_models import GEMMAS, MIXTURES, tiny_checkpoint
+from testbed.tiny_models import GEMMAS, MIXTURES, TEXT_GEMMAS, tiny_checkpoint
 from tests.runtime.models.helpers import tiny_family
 from tests.support import oracle
 from tests.support.dequantised import DequantisedFamily
@@ -53,7 +54,7 @@ def errors(logits, expected):
     return np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, *TEXT_GEMMAS])
 def test_torch_gives_the_logits_of_transformers(name):
     with torch.inference_mode():
         token_ids = torch.from_numpy(text(name, 150).token_ids)[None].long()
@@ -97,6 +98,19 @@ def test_the_kernels_treat_an_image_as_torch_does(name):
 
     expected = logits(rounded_driver(name, "int8"))
     assert errors(logits(driver_of(name, "native", "int8")), expected).max() < 0.06
+
+
+def test_a_step_on_torch_gathers_only_the_window(monkeypatch):
+    driver, stream = driver_of("gemma3", "torch", "fp32"), text("gemma3", 101)
+    driver.run((stream, 100))
+    contexts, attend = [], portable_attention._attend
+    monkeypatch.setattr(
+        portable_attention,
+        "_attend",
+        lambda group, *rest: contexts.append(group.slots.shape[1]) or attend(group, *rest),
+    )
+    driver.run((stream, 1))
+    assert contexts[0] == 24 and contexts[1] > 100
 
 
 @needs_kernels

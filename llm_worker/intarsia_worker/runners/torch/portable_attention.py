@@ -33,15 +33,20 @@ class PortableAttention:
         token = 0
         for rows in _neighbours(paging):
             chunk = paging.chunk_lens[rows.start]
-            indexes = torch.arange(max(paging.context_bounds[rows]), device=pool.device)
+            context = max(paging.context_bounds[rows])
             own = paging.past_lens[rows, None] + torch.arange(chunk, device=pool.device)
+            indexes = torch.arange(
+                min(context, window + chunk - 1) if window else context, device=pool.device
+            )[None]
+            if window:  # keys that lie before every token's window are not read
+                indexes = indexes + (own[:, :1] + 1 - window).clamp(min=0)
             # Padding repeats the last token: a stale slot may hold NaN, which no mask would hide.
             read = torch.minimum(indexes, own[:, -1:])
             slots = paging.block_table[rows].gather(1, read // BLOCK_SIZE) * BLOCK_SIZE + read % BLOCK_SIZE
             last = own if ends is None else ends[token : token + own.numel()].view_as(own) - 1
-            visible = indexes <= last[..., None]
+            visible = indexes[:, None] <= last[..., None]
             if window:
-                visible &= indexes > own[..., None] - window
+                visible &= indexes[:, None] > own[..., None] - window
             visible = visible.repeat(1, num_heads // pool.shape[3], 1)[:, None]
             self._groups.append(_Group(slice(token, token + own.numel()), slots, visible))
             token += own.numel()

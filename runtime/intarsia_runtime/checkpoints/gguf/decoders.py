@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from intarsia.errors import ConfigError
+from intarsia_runtime.checkpoints.gguf import gemma
 from intarsia_runtime.checkpoints.gguf.index import Entry, Stored, Swap
 from intarsia_runtime.checkpoints.gguf.reader import GgufFile
 
@@ -20,8 +21,12 @@ MODEL_TYPES = {
     "qwen35": "qwen3_5_text",
     "qwen35moe": "qwen3_5_moe_text",
     "granitemoe": "granitemoe",
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
 }
+_GEMMAS = {"gemma3": gemma.gemma3_config, "gemma4": gemma.gemma4_config}
 _PAIRS_NEIGHBOURS = ("llama", "granitemoe")  # llama.cpp rotates these in another order of a head's values
+_NORMS_PLUS_ONE = ("gemma3", "qwen35", "qwen35moe")
 _KEYS = {
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",
@@ -88,6 +93,8 @@ def text_config(file: GgufFile) -> dict[str, Any]:
         "rope_parameters": _rope(file, own, head),
     }
     share = own.get("rope.dimension_count", head) / head
+    if read_gemma := _GEMMAS.get(file.architecture):
+        config |= read_gemma(file, own, config)
     if "ssm.state_size" in own:
         kinds = ("linear" if f"blk.{index}.ssm_a" in tensors else "full" for index in range(layers))
         config["layer_types"] = [f"{kind}_attention" for kind in kinds]
@@ -99,7 +106,9 @@ def text_config(file: GgufFile) -> dict[str, Any]:
         "pools its outputs, as an embedder does": own.get("pooling_type")
         or not own.get("attention.causal", 1),
         "rotates only a part of each head": share != 1,
-        "has sliding-window attention": own.get("attention.sliding_window"),
+        "has sliding-window attention": own.get("attention.sliding_window") and not read_gemma,
+        "has value heads in another order": own.get("ssm.v_head_reordered") is False,
+        "has tokens that it must never write": file.metadata.get("tokenizer.ggml.suppress_tokens"),
         "has experts in a Llama": file.architecture == "llama" and config.get("num_local_experts"),
         "has weights that were rotated for another program": any("hadamard" in key for key in file.metadata),
     }
@@ -112,6 +121,8 @@ def text_config(file: GgufFile) -> dict[str, Any]:
 def take_tensors(file: GgufFile, config: Mapping[str, Any], root: str) -> Iterator[tuple[str, Entry]]:
     """`root` begins the names of the decoder's tensors. Those that are not known stay in `file`."""
     outer = {"token_embd": f"{root}embed_tokens", "output_norm": f"{root}norm", "output": "lm_head"}
+    outer |= {theirs: root + ours for theirs, ours in gemma.OUTER_NAMES.items()}
+    own_names = gemma.LAYER_NAMES if file.architecture in _GEMMAS else {}
     for theirs, ours in outer.items():
         if stored := file.tensors.pop(f"{theirs}.weight", None):
             yield f"{ours}.weight", _entry(file.architecture, config, f"{ours}.weight", stored)
@@ -122,6 +133,9 @@ def take_tensors(file: GgufFile, config: Mapping[str, Any], root: str) -> Iterat
         )
         if is_drafting or name.startswith("mtp."):  # Qwen3.5's layer that drafts, which no answer depends on
             del file.tensors[name]
+        elif block and block[2] in own_names:
+            ours, stored = own_names[block[2]], file.tensors.pop(name)
+            yield f"{root}layers.{block[1]}.{ours}", _entry(file.architecture, config, ours, stored)
         elif block and (found := list(_in_layer(block[2], file.tensors[name], config))):
             del file.tensors[name]
             for ours, stored in found:
@@ -154,7 +168,7 @@ def _in_layer(name: str, stored: Stored, config: Mapping[str, Any]) -> Iterator[
 def _entry(architecture: str, config: Mapping[str, Any], name: str, stored: Stored) -> Entry:
     if architecture in _PAIRS_NEIGHBOURS and name.startswith(("self_attn.q_proj", "self_attn.k_proj")):
         return Entry([stored], swap=Swap(0, 0, config["head_dim"] // 2, 2, 1))
-    if "linear_num_key_heads" not in config:
+    if architecture not in _NORMS_PLUS_ONE:
         return Entry([stored])
     if not name.startswith("linear_attn."):
         return Entry([stored], undo="plus one" if name.endswith("norm.weight") else "")
@@ -191,7 +205,7 @@ def _rope(file: GgufFile, own: Mapping[str, Any], head: int) -> dict[str, Any]:
     kind, factor = own.get("rope.scaling.type"), own.get("rope.scaling.factor", own.get("rope.scale_linear"))
     if kind != "none" and (kind or factor):
         rope |= {"rope_type": kind or "linear", "factor": factor or 1.0}
-    if stored := file.tensors.pop("rope_freqs.weight", None):
+    if file.architecture not in _GEMMAS and (stored := file.tensors.pop("rope_freqs.weight", None)):
         rope |= _llama3_rope(
             np.fromfile(stored.path, "f4", stored.shape[0], offset=stored.offset), rope, head
         )

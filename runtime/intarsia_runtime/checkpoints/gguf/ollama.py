@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from intarsia.errors import ConfigError
-from intarsia_runtime.checkpoints.gguf.source import Source
+from intarsia_runtime.checkpoints.gguf.source import Modelfile, Source
 
 _NAME = re.compile(r"(?:(?:(\w[\w.:-]*)/)?(\w[\w.-]*)/)?(\w[\w.-]*):(\w[\w.-]*)")
 _SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")  # where its installer for Linux keeps them
@@ -18,6 +18,7 @@ _TREES = {"manifests-v2": "ollama.com", "manifests": "registry.ollama.ai"}
 _LAYER = "application/vnd.ollama.image."
 _SAMPLING = {name: name for name in ("temperature", "top_k", "top_p", "min_p")}
 _SAMPLING["repeat_penalty"] = "repetition_penalty"
+_UNHEEDED = ("presence_penalty", "frequency_penalty")
 
 
 def stores() -> list[Path]:
@@ -27,11 +28,15 @@ def stores() -> list[Path]:
 
 
 def find(name: str) -> Source | None:
-    """Like Ollama, it ignores case."""
-    for known, store, manifest in _manifests():
-        if known.lower() == name.removeprefix("library/").lower():
-            return _read(name, store, manifest)
-    return None
+    return _read(name, *place) if (place := locate(name)) else None
+
+
+def locate(name: str) -> tuple[Path, Path] | None:
+    """Its store and its manifest. Like Ollama, it ignores case, and a name with no tag means `latest`."""
+    wanted = (name if ":" in name else f"{name}:latest").removeprefix("library/").lower()
+    return next(
+        ((store, manifest) for known, store, manifest in _manifests() if known.lower() == wanted), None
+    )
 
 
 def stored() -> list[Source]:
@@ -79,20 +84,33 @@ def _read(name: str, store: Path, manifest: Path) -> Source:
                 found = layers_of(child if "layers" in child else json.loads(blob(child).read_bytes()))
                 if "model" in found and found["model"][0].exists():
                     return found
-        layers: dict[str, list[Path]] = {}
+        layers: dict[str, list[Path]] = {"config": [blob(entry["config"])]} if entry.get("config") else {}
         for layer in entry.get("layers") or ():
             layers.setdefault(layer["mediaType"].removeprefix(_LAYER), []).append(blob(layer))
         return layers
 
     try:
         layers = layers_of(json.loads(manifest.read_bytes()))
-        params = json.loads(layers["params"][0].read_bytes()) if "params" in layers else {}
-        sampling = {ours: params[theirs] for theirs, ours in _SAMPLING.items() if theirs in params}
-        system = layers["system"][0].read_text(encoding="utf-8") if "system" in layers else ""
+        modelfile = _modelfile(layers)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise ConfigError(f"cannot read {name} in Ollama's store ({manifest}): {error}") from None
     if "model" not in layers:
         raise ConfigError(f"Ollama's {name} is not a GGUF file: it may be in the cloud, or made for MLX")
     if "adapter" in layers:
         raise ConfigError(f"Ollama's {name} has a GGUF adapter, which is not supported; merge it first")
-    return Source(name, tuple(layers["model"]), tuple(layers.get("projector", ())), sampling, system)
+    return Source(name, tuple(layers["model"]), tuple(layers.get("projector", ())), modelfile)
+
+
+def _modelfile(layers: dict[str, list[Path]]) -> Modelfile:
+    def text(kind: str) -> str:
+        return layers[kind][0].read_text(encoding="utf-8") if kind in layers else ""
+
+    params, config = (json.loads(text(kind) or "{}") for kind in ("params", "config"))
+    return Modelfile(
+        {ours: params[theirs] for theirs, ours in _SAMPLING.items() if theirs in params},
+        text("system"),
+        text("template"),
+        config.get("renderer") or "",
+        tuple(params.get("stop") or ()),
+        (*filter(params.get, _UNHEEDED), *["MESSAGE"] * ("messages" in layers)),
+    )

@@ -1,15 +1,41 @@
 """The metadata and the list of tensors in a GGUF file, read with the `gguf` package."""
 
+import struct
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGUFReader, dequantize
+from gguf import GGUFReader, GGUFValueType, dequantize
 from gguf.constants import GGML_QUANT_SIZES
 
 from intarsia.errors import ConfigError
 from intarsia_runtime.checkpoints.gguf.index import Stored
+
+
+class _Reader(GGUFReader):
+    """Reads a list in one go. The package makes arrays of each item, a million for Gemma's vocabulary."""
+
+    def metadata(self) -> dict[str, Any]:
+        return {
+            name: field.parts[-1].tolist() if field.types == [GGUFValueType.ARRAY] else field.contents()
+            for name, field in self.fields.items()
+        }
+
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> tuple[int, list[Any], list[int], list[Any]]:
+        if raw_type != GGUFValueType.ARRAY or self.byte_order != "I":
+            return super()._get_field_parts(orig_offs, raw_type)
+        data, at = self.data.data, orig_offs + 12
+        kind, count = struct.unpack_from("<IQ", data, orig_offs)
+        if kind != GGUFValueType.STRING:
+            numbers: Any = np.frombuffer(data, self.gguf_scalar_to_np[kind], count, at)
+            return 12 + numbers.nbytes, [numbers], [0], [GGUFValueType.ARRAY]
+        texts = []
+        for _ in range(count):
+            (size,) = struct.unpack_from("<Q", data, at)
+            texts.append(str(data[at + 8 : at + 8 + size], "utf-8"))
+            at += 8 + size
+        return at - orig_offs, [np.array(texts, object)], [0], [GGUFValueType.ARRAY]
 
 
 class GgufFile:
@@ -38,9 +64,9 @@ class GgufFile:
                     f"{path} is not a GGUF file; it may be a Git LFS pointer, or an older format"
                 )
         try:
-            reader = GGUFReader(path)
-            self.metadata |= {name: field.contents() for name, field in reader.fields.items()}
-        except (ValueError, IndexError, KeyError, OverflowError) as error:
+            reader = _Reader(path)
+            self.metadata |= reader.metadata()
+        except (ValueError, IndexError, KeyError, OverflowError, struct.error) as error:
             if "GGMLQuantizationType" in str(error) or "version" in str(error):
                 raise ConfigError(
                     f"{path} has a version or a type of tensor that is unknown: {error}"

@@ -2,15 +2,28 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from intarsia.errors import ConfigError
 from intarsia_runtime.artifacts import load_artifact
 
-INDEX_FILE, REFUSAL_FILE = "tensors.json", "refusal.txt"
+INDEX_FILE, REFUSAL_FILE, NOTES_FILE = "tensors.json", "refusal.txt", "notes.json"
+CHAT_FORMATS = Path(__file__).with_name("chat_formats")
 SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.IGNORECASE)
 _PRECISION = re.compile(r"\b(I?Q\d(_[0-9A-Z]{1,3})*|B?FP?(16|32))\b", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Modelfile:
+    """What Ollama keeps beside a model's file."""
+
+    sampling: dict[str, float] = field(default_factory=dict)  # as in generation_config.json
+    system: str = ""  # for a chat that has no system message
+    template: str = ""  # in Go
+    renderer: str = ""  # names code of Ollama's that takes the template's place
+    stops: tuple[str, ...] = ()
+    others: tuple[str, ...] = ()  # the names of further settings that change answers
 
 
 @dataclass(frozen=True)
@@ -18,12 +31,11 @@ class Source:
     name: str  # as the user gave it
     parts: tuple[Path, ...]  # several, if the file is split
     projectors: tuple[Path, ...] = ()  # the first that fits the model is its own
-    sampling: dict[str, float] = field(default_factory=dict)  # as in generation_config.json
-    system: str = ""  # for a chat that has no system message
+    modelfile: Modelfile = field(default_factory=Modelfile)
 
 
 def describe(source: Source, cache_dir: Path) -> Path:
-    """The model's config.json, tokenizer and index of tensors. Kept, as the `gguf` reader takes seconds."""
+    """The model's config.json, tokenizer and index of tensors. Kept, as making them takes seconds."""
     try:
         statuses = [(path, path.stat()) for path in (*source.parts, *source.projectors)]
     except OSError as error:
@@ -34,7 +46,8 @@ def describe(source: Source, cache_dir: Path) -> Path:
         "files": [
             (path, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for path, status in statuses
         ],
-        "settings": [source.sampling, source.system],
+        "settings": asdict(source.modelfile),
+        "formats": [path.read_text(encoding="utf-8") for path in sorted(CHAT_FORMATS.iterdir())],
     }
     builder = "intarsia_runtime.checkpoints.gguf.description:build"
     folder, _ = load_artifact(Path, cache_dir, "gguf-description", depends_on, builder, source)

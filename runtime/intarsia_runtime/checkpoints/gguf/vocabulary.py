@@ -1,6 +1,7 @@
 """A GGUF file's vocabulary as a `tokenizers.Tokenizer`, which splits text as llama.cpp does."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from gguf import TokenType
@@ -29,18 +30,27 @@ _PATTERNS = {
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 # A file has room for few end tokens, so llama.cpp knows these by their text.
 _ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<|end_of_text|>", "<end_of_utterance>")
+_ENDS += ("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>")
+# These are control tokens in Gemma's own tokenizers, though converters mark some as words.
+_GEMMA_TAG = re.compile(r'<(start|end)_of_(turn|image)>|<image_soft_token>|<\|[a-z_"]+\|?>|<[a-z_]+\|>')
+_GEMMA3_WHOLE = re.compile(r"</?[a-z]\w*>|\n+|\t+")  # never merged from parts; Ollama's converter loses that
 
 
 class Vocabulary:
-    """`fields` are the metadata under `tokenizer.ggml.`."""
+    """`fields` are the metadata under `tokenizer.ggml.`. Tokens past the model's `size` are left out."""
 
-    def __init__(self, fields: Mapping[str, Any]) -> None:
-        self._fields = fields
-        self._tokens: list[str] = fields["tokens"]
-        self._kinds: list[int] = fields.get("token_type") or [TokenType.NORMAL] * len(self._tokens)
+    def __init__(self, fields: Mapping[str, Any], architecture: str, size: int) -> None:
+        self._fields, self._architecture = dict(fields), architecture
+        self._tokens: list[str] = fields["tokens"][:size]
+        self._kinds: list[int] = list(fields.get("token_type") or [TokenType.NORMAL] * len(self._tokens))
         self.ids = {
             token: index for index, token in enumerate(self._tokens) if self._kinds[index] != TokenType.UNUSED
         }
+        if fields.get("model") == "gpt2" and fields.get("pre", "default") == "default":
+            self._fields |= self._unnamed_kind()
+        if architecture.startswith("gemma"):
+            self._fields |= {"add_bos_token": True, "add_space_prefix": False}
+            self._mark_gemmas_tokens()
 
     def special_tokens(self) -> dict[str, str]:
         """As in tokenizer_config.json."""
@@ -48,14 +58,18 @@ class Vocabulary:
         ids = {name: self._fields.get(f"{key}_token_id", -1) for name, key in names.items()}
         return {f"{name}_token": self._tokens[at] for name, at in ids.items() if 0 <= at < len(self._tokens)}
 
-    def end_ids(self) -> list[int]:
+    def control_ids(self, texts: Iterable[str]) -> list[int]:
+        """Of those that are control tokens."""
+        return [at for at in map(self.ids.get, texts) if at is not None and self._kinds[at] in _SPECIAL]
+
+    def end_ids(self, stops: Iterable[str]) -> list[int]:
         ids: list[Any] = [self._fields.get(f"{name}_token_id") for name in ("eos", "eot", "eom")]
-        ids += [at for at in map(self.ids.get, _ENDS) if at is not None and self._kinds[at] in _SPECIAL]
+        ids += self.control_ids((*_ENDS, *stops))
         return sorted({at for at in (*self._fields.get("eos_token_ids", ()), *ids) if at is not None})
 
     def tokenizer(self) -> Tokenizer:
         kind = self._fields.get("model")
-        if kind not in ("gpt2", "llama"):
+        if kind not in ("gpt2", "llama", "gemma4"):
             raise ConfigError(f"its tokenizer is of the kind {kind!r}, which is not supported")
         tokenizer = self._byte_level() if kind == "gpt2" else self._sentencepiece()
         tokenizer.add_tokens(
@@ -72,13 +86,31 @@ class Vocabulary:
             )
         return tokenizer
 
+    def _unnamed_kind(self) -> dict[str, str]:
+        """Ollama's converter calls whatever it does not know GPT-2's, with the default pre-tokenizer."""
+        if "<0x00>" in self.ids and "▁" in self.ids:
+            return {"model": "llama"}
+        if self._architecture.startswith("qwen"):
+            return {"pre": "qwen35" if self._architecture.startswith("qwen35") else "qwen2"}
+        return {"pre": "llama-bpe"} if "<|start_header_id|>" in self.ids else {}
+
+    def _mark_gemmas_tokens(self) -> None:
+        for token, index in self.ids.items():
+            if _GEMMA_TAG.fullmatch(token):
+                self._kinds[index] = TokenType.CONTROL
+            elif (
+                self._architecture == "gemma3"
+                and self._kinds[index] == TokenType.NORMAL
+                and _GEMMA3_WHOLE.fullmatch(token)
+            ):
+                self._kinds[index] = TokenType.USER_DEFINED
+
     def _byte_level(self) -> Tokenizer:
         if (name := self._fields.get("pre")) not in _PATTERNS:
             raise ConfigError(
                 f"its pre-tokenizer {name!r} is not supported; the supported ones are {', '.join(_PATTERNS)}"
             )
-        merges = [tuple(merge.split(" ")) for merge in self._fields["merges"]]
-        tokenizer = Tokenizer(models.BPE(self.ids, merges, ignore_merges=name in _LLAMA3))
+        tokenizer = Tokenizer(models.BPE(self.ids, self._listed_merges(), ignore_merges=name in _LLAMA3))
         if name in _QWEN:  # as its own tokenizer does
             tokenizer.normalizer = normalizers.NFC()
         cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _PATTERNS[name]]
@@ -88,16 +120,25 @@ class Vocabulary:
         tokenizer.decoder = decoders.ByteLevel()
         return tokenizer
 
-    def _sentencepiece(self) -> Tokenizer:
-        """It has no list of merges: any two pieces join if they make a third, the best scored first."""
+    def _listed_merges(self) -> list[tuple[str, str]]:
+        pairs, ids = (merge.partition(" ")[::2] for merge in self._fields["merges"]), self.ids
+        return [
+            (left, right) for left, right in pairs if left in ids and right in ids and left + right in ids
+        ]
+
+    def _scored_merges(self) -> list[tuple[str, str]]:
+        """SentencePiece has no list: any two pieces join if they make a third, the best scored first."""
         scores = self._fields["scores"]
         pieces = {token: at for token, at in self.ids.items() if self._kinds[at] == TokenType.NORMAL}
-        merges = [
+        return [
             (token[:cut], token[cut:])
             for token in sorted(pieces, key=lambda token: -scores[pieces[token]])
             for cut in range(len(token) - 1, 0, -1)
             if token[:cut] in pieces and token[cut:] in pieces
         ]
+
+    def _sentencepiece(self) -> Tokenizer:
+        merges = self._listed_merges() if self._fields.get("merges") else self._scored_merges()
         unknown = self.special_tokens().get("unk_token")
         tokenizer = Tokenizer(models.BPE(self.ids, merges, unk_token=unknown, byte_fallback=True))
         steps: list[Any] = [normalizers.Replace(" ", "▁")]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL.Image import Resampling
 
 from intarsia.v1.common_pb2 import DETAIL_LOW, Detail
-from intarsia_runtime.checkpoints.checkpoint import Checkpoint
+from intarsia_runtime.checkpoints.checkpoint import Checkpoint, Rounding
 from intarsia_runtime.checkpoints.decoder_weights import one_expert_at_a_time
 from intarsia_runtime.models.base import ImagePlan, PiecePlan, Resize, VisionLanguageFamily, rope_frequencies
 from intarsia_runtime.models.gemma3.facts import FULL, SLIDING, Gemma
@@ -47,6 +47,12 @@ class Gemma4Text(Gemma):
 
     def decoder_weights(self) -> Iterator[tuple[str, NDArray[Any]]]:
         return one_expert_at_a_time(self._renamed_weights(), self.decoder)
+
+    def decoder_roundings(self) -> dict[str, Rounding]:
+        stored = super().decoder_roundings()
+        values = {name.replace(".k_proj.", ".v_proj."): each for name, each in stored.items()}
+        experts = {re.sub(r"(?<=\d\.)experts\.", "mlp.experts.", name): each for name, each in stored.items()}
+        return values | experts
 
     def _renamed_weights(self) -> Iterator[tuple[str, NDArray[Any]]]:
         layers = self.decoder.layers
