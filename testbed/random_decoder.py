@@ -44,6 +44,8 @@ SPECS = {
 class RandomFamily:
     """What a runner needs of a family. Its weights are bfloat16, as real checkpoints' are."""
 
+    draft_layers = None
+
     def __init__(self, spec):
         self.decoder = spec
         fingerprint = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()

@@ -2,9 +2,10 @@
 
 python -m benchmarks.serving.cut_models experts OUT --source FOLDER
 python -m benchmarks.serving.cut_models gemma OUT
+python -m benchmarks.serving.cut_models assistant OUT
 
 `experts` is Qwen3-VL-30B-A3B with 4 of its 48 layers and a stub of a tower. FOLDER has any Qwen3-VL's files.
-`gemma` is Gemma 4 E2B with all its layers, and a quarter of its vocabulary.
+`gemma` is Gemma 4 E2B with all its layers, and a quarter of its vocabulary. `assistant` drafts for it.
 """
 
 import argparse
@@ -17,7 +18,7 @@ import transformers
 from tokenizers import Tokenizer
 
 from benchmarks.serving.large_model import copy_all_but_weights
-from testbed.tiny_models import gemma, parts
+from testbed.tiny_models import draft_layers, gemma, parts
 
 _SHARD_BYTES = 2**29
 _EXPERTS = {
@@ -65,6 +66,14 @@ _E2B_TOWER = {
     "position_embedding_size": 10240,
     "rms_norm_eps": 1e-6,
 }
+_E2B_ASSISTANT = {
+    "hidden_size": 256,
+    "intermediate_size": 2048,
+    "num_attention_heads": 4,
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention"] * 3 + ["full_attention"],
+}
+_E2B_CLUSTERS = {"use_ordered_embeddings": True, "num_centroids": 512, "centroid_intermediate_top_k": 32}
 _PLAIN_TEMPLATE = (  # llama.cpp gives a message as one string
     "{{ bos_token }}{% for turn in messages %}<|turn>{{ turn.role }}\n{% if turn.content is string %}"
     "{{ turn.content }}{% else %}{% for part in turn.content %}"
@@ -111,6 +120,14 @@ def write_gemma(out: Path) -> None:
     _save_in_shards(out, ((name, tensor if tensor.ndim else tensor.sign() * 4) for name, tensor in weights))
 
 
+def write_assistant(out: Path) -> None:
+    out.mkdir(parents=True)
+    config = gemma.write_all_but_weights(out, "gemma4", _E2B, _E2B_TOWER)
+    config = draft_layers.assistant_config(config, _E2B_ASSISTANT, _E2B_CLUSTERS)
+    parts.save_json(out, config=config)
+    parts.save_weights(out, draft_layers.assistant_weights(config, 0))
+
+
 def _save_in_shards(out: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
     files: dict[str, str] = {}
     shard: dict[str, torch.Tensor] = {}
@@ -132,11 +149,13 @@ def _save_in_shards(out: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> N
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("profile", choices=("experts", "gemma"))
+    parser.add_argument("profile", choices=("experts", "gemma", "assistant"))
     parser.add_argument("out", type=Path)
     parser.add_argument("--source", type=Path)
     options = parser.parse_args()
     if options.profile == "gemma":
         write_gemma(options.out)
+    elif options.profile == "assistant":
+        write_assistant(options.out)
     else:
         write_experts(options.out, options.source or parser.error("experts needs --source"))

@@ -14,7 +14,7 @@ from pathlib import Path
 import transformers
 from tokenizers import AddedToken
 
-from testbed.tiny_models import parts, qwen3_5
+from testbed.tiny_models import draft_layers, parts, qwen3_5
 
 SHAPE = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28, "num_attention_heads": 16}
 
@@ -34,7 +34,8 @@ def write(source: Path, out: Path, shape: dict[str, int], vocabulary: Path | Non
     copy_all_but_weights(source, out, vocabulary)
     config = json.loads((source / "config.json").read_bytes())
     if config["model_type"] == "qwen3_5":
-        parts.save_weights(out, qwen3_5.random_weights(config, 0, []))
+        weights = qwen3_5.random_weights(config, 0, [])
+        parts.save_weights(out, weights | draft_layers.mtp_weights(weights, 0))
         return
     config["text_config"] |= shape | {"tie_word_embeddings": True}
     config["vision_config"]["out_hidden_size"] = shape["hidden_size"]

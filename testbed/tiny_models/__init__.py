@@ -42,6 +42,10 @@ _BASES |= {name: ["llava"] for name in GEMMAS}
 TEXT_GEMMAS = ("gemma3_text", "gemma4_text")
 _MODULES |= dict.fromkeys(TEXT_GEMMAS, "gemma_text")
 _BASES |= {name: ["gemma", "llava"] for name in TEXT_GEMMAS}
+_DRAFTING = [f"qwen3_5{kind}_mtp" for kind in ("", "_moe", "_agreeing")] + ["gemma4_agreeing"]
+_DRAFTING += [f"gemma4{kind}_assistant" for kind in ("", "_moe", "_agreeing")]
+_MODULES |= dict.fromkeys(_DRAFTING, "draft_layers")
+_BASES |= {name: ["qwen2_vl", "qwen3_5", "mixtures", "llava", "gemma"] for name in _DRAFTING}
 
 
 def cache_folder():

@@ -63,7 +63,7 @@ def _prepare_model(settings: Settings) -> None:
 
 
 def _prepare_drafter(family: "DecoderFamily", runner: "Runner", settings: Settings) -> None:
-    from intarsia_runtime.models import load_with_decoder
+    from intarsia_runtime.models import load_family
     from intarsia_runtime.tokenizers import load_tokenizer
     from intarsia_worker.engine.drafting import choice
 
@@ -73,7 +73,7 @@ def _prepare_drafter(family: "DecoderFamily", runner: "Runner", settings: Settin
     if sibling := choice.wanted_sibling(family, tokenizer, runner, settings):
         own = choice.drafter_settings(settings, sibling)
         try:
-            choice.open_small_model(load_with_decoder(own), family, own)
+            choice.open_other_model(load_family(own), family, runner, own)
             click.echo(f"Drafter: {sibling}")
         except ConfigError as error:
             click.echo(f"Drafter: none, as {error.message}")

@@ -109,7 +109,7 @@ class PagedEngine:
         if not stepper.planner.model and (
             name := wanted_sibling(family, self._tokenizer, stepper.runner, settings)
         ):
-            await bring_in(name, family, settings, stepper.scheduler.sequences, use)
+            await bring_in(name, family, stepper.runner, settings, stepper.scheduler.sequences, use)
 
     def _generations_of(self, request: Request) -> list[Generation]:
         source = SourceText(text) if (text := _source_text(request)) else None

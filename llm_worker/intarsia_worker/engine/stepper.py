@@ -17,9 +17,8 @@ from intarsia_worker.engine.sampler import Draw, Sampled
 from intarsia_worker.engine.scheduler import Chunk, Scheduler
 from intarsia_worker.engine.sequence import Sequence
 from intarsia_worker.engine.splice import build_batch
-from intarsia_worker.runners.base import Runner
+from intarsia_worker.runners.base import MAX_DRAFTING_SEQUENCES, Runner
 
-MAX_DRAFTING_SEQUENCES = 8  # with more, a step is bound by compute and a wrong draft is pure cost
 # A CPU's pool takes memory as it is written, and without a limit finished jobs would come to hold all of it.
 CPU_PREFIX_CACHE_TOKENS = 16384
 CPU_SNAPSHOTS = 32  # of recurrent state; a chat's turn uses up to four

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from intarsia.errors import ConfigError
 from intarsia.tensors import FloatArray, IntArray
+from intarsia_runtime.models.draft_layers import DraftLayers, DraftSpec
 from intarsia_worker.engine.sampler import Draw, Sampled, sample
 
 NO_SLOT = -1
+MAX_DRAFTING_SEQUENCES = 8  # with more, a step is bound by compute and a wrong draft is pure cost
 
 
 @dataclass(frozen=True)
@@ -72,15 +75,25 @@ class Runner(ABC):
     num_blocks: int
     num_states: int = 0  # slots for recurrent state
     can_speculate: bool = True
+    draft_spec: DraftSpec | None = None  # of the draft layers that it runs
+    spare_blocks = range(0)  # past the pool's end, for `guess` alone
 
     @abstractmethod
     def logits(self, batch: StepBatch) -> FloatArray:
         """Write the batch's keys and values. Returns [logit rows, vocabulary], valid until the next call."""
 
-    def last_states(self) -> FloatArray:
-        """[tokens, hidden_size] of the latest step, before the last norm, for a checkpoint's own drafter.
+    def add_draft_layers(self, layers: DraftLayers) -> None:
+        """Of another checkpoint, which keep no keys. Any thread may call it. Raises ConfigError."""
+        raise ConfigError(f"it drafts only on the native back end, and this is {self.name}")
 
-        Where the last layers keep no state, only the logit rows have passed them.
+    def outputs_at(self, rows: Sequence[int]) -> FloatArray:
+        """With a `draft_spec`: the decoder's outputs for some of the latest step's logit rows."""
+        raise NotImplementedError
+
+    def guess(self, batch: StepBatch, earlier: FloatArray) -> tuple[FloatArray, FloatArray]:
+        """With a `draft_spec`: the draft layers' logits and outputs, for one token of each sequence.
+
+        `earlier` are the outputs for the tokens before. The logits are valid until the next call.
         """
         raise NotImplementedError
 

@@ -33,7 +33,8 @@ def expected_pool_bytes(family: DecoderFamily, settings: Settings) -> int:
 
 
 def _block_bytes(family: DecoderFamily, settings: Settings) -> int:
-    return kv_block_bytes(family.decoder, _BLOCK_SIZE, 4 if _is_wide(settings) else 2) + _PADDING_BYTES
+    spec = family.draft_layers.spec.after(family.decoder) if family.draft_layers else family.decoder
+    return kv_block_bytes(spec, _BLOCK_SIZE, 4 if _is_wide(settings) else 2) + _PADDING_BYTES
 
 
 def _is_wide(settings: Settings) -> bool:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from intarsia.errors import ConfigError
 from intarsia_runtime.models.base import DecoderFamily, DecoderSpec
+from intarsia_runtime.models.draft_layers import DraftSpec
 from intarsia_runtime.models.layers import (
     Attention,
     DeltaNet,
@@ -48,14 +49,35 @@ def weights_of(spec: DecoderSpec) -> dict[str, Weight]:
     if own := spec.own_input:
         shape = (spec.vocab_size, len(spec.layers) * own.size)
         weights[LAYER_TABLE] = Weight({"embed_tokens_per_layer.weight": shape})
-    for index, layer in enumerate(spec.layers):
-        for name, weight in _layer_weights(layer, spec.hidden_size).items():
-            parts = {f"layers.{index}.{part}": shape for part, shape in weight.parts.items()}
-            weights[f"{index}.{name}"] = replace(weight, parts=parts)
-    weights["norm"] = Weight({"norm.weight": (spec.hidden_size,)})
+    weights |= _stack_weights(spec.layers, spec.hidden_size)
     if not spec.tied_head:
         weights["head"] = Weight({"lm_head.weight": (spec.num_outputs, spec.hidden_size)})
     return weights
+
+
+def draft_weights_of(spec: DraftSpec, decoder: DecoderSpec) -> dict[str, Weight]:
+    """As `weights_of`. The layers' numbers go on from the decoder's."""
+    own, outer = spec.hidden_size, decoder.hidden_size
+    weights = {name: Weight({f"{name}_proj.weight": (own, outer)}) for name in ("embedded", "earlier")}
+    if spec.input_norm:
+        weights |= _gains(outer, embedded_norm="pre_fc_norm_embedding", earlier_norm="pre_fc_norm_hidden")
+    weights |= _stack_weights(spec.layers, own, len(decoder.layers))
+    if spec.has_own_head:
+        weights["output"] = Weight({"output_proj.weight": (outer, own)})
+        weights["head"] = Weight({"lm_head.weight": (decoder.vocab_size, own)})
+    if spec.clusters:
+        weights["router"] = Weight({"router.weight": (spec.clusters.count, own)})
+        weights["token_order"] = Weight({"token_order": (decoder.vocab_size,)})  # of the head's rows
+    return weights
+
+
+def _stack_weights(layers: Iterable[Layer], hidden: int, first: int = 0) -> dict[str, Weight]:
+    weights = {}
+    for index, layer in enumerate(layers):
+        for name, weight in _layer_weights(layer, hidden).items():
+            parts = {f"layers.{index}.{part}": shape for part, shape in weight.parts.items()}
+            weights[f"{first + index}.{name}"] = replace(weight, parts=parts)
+    return weights | _gains(hidden, norm="norm")
 
 
 def weight_shapes(spec: DecoderSpec) -> dict[str, Shape]:
@@ -63,14 +85,20 @@ def weight_shapes(spec: DecoderSpec) -> dict[str, Shape]:
 
 
 def weight_parts(family: DecoderFamily) -> Iterator[tuple[str, slice, NDArray[Any]]]:
+    return parts_of(weights_of(family.decoder), family.decoder_weights())
+
+
+def parts_of(
+    weights: Mapping[str, Weight], tensors: Iterable[tuple[str, NDArray[Any]]]
+) -> Iterator[tuple[str, slice, NDArray[Any]]]:
     """Each checkpoint tensor in turn, after the name of the weight that it belongs to and its rows there."""
     expected = {}
-    for name, weight in weights_of(family.decoder).items():
+    for name, weight in weights.items():
         first = 0
         for part, shape in weight.parts.items():
             expected[part] = (name, slice(first, first + shape[0]), shape)
             first += shape[0]
-    for part, array in family.decoder_weights():
+    for part, array in tensors:
         if part not in expected:
             raise ConfigError(f"the model has the tensor {part}, for which its config leaves no place")
         name, rows, shape = expected.pop(part)

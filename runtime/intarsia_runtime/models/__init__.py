@@ -37,6 +37,7 @@ FAMILIES = {
     "gemma3_text": "intarsia_runtime.models.gemma3.facts:Gemma3Text",
     "gemma4": "intarsia_runtime.models.gemma4.facts:Gemma4",
     "gemma4_text": "intarsia_runtime.models.gemma4.facts:Gemma4Text",
+    "gemma4_assistant": "intarsia_runtime.models.gemma4.assistant:Gemma4Assistant",
     "siglip": "intarsia_runtime.models.siglip.facts:Siglip",
     "clip": "intarsia_runtime.models.clip.facts:Clip",
     "bert": "intarsia_runtime.models.bert.facts:Bert",

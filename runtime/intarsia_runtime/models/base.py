@@ -18,6 +18,7 @@ from intarsia.v1.common_pb2 import DETAIL_AUTO, DETAIL_LOW, Detail
 from intarsia.v1.vision_pb2 import ImageLayout
 from intarsia_runtime.checkpoints.checkpoint import Checkpoint, Rounding
 from intarsia_runtime.checkpoints.generation_config import sampling_of
+from intarsia_runtime.models.draft_layers import DraftLayers
 from intarsia_runtime.models.layers import Attention, KvPages, Layer, LayerInput, RmsNorm
 
 CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
@@ -257,6 +258,7 @@ class DecoderFamily(Family):
 
     decoder: DecoderSpec
     stop_token_ids: frozenset[int]
+    draft_layers: DraftLayers | None = None
     page_prompt: str = "Convert this page to Markdown."  # what `intarsia convert` asks
     reads_only_pages: bool = False  # it was trained on a few prompts, none of which holds a page's words
 
@@ -305,6 +307,14 @@ class DecoderFamily(Family):
         positions = np.arange(num_prompt_tokens, dtype=np.int32)[None]
         frequencies = rope_frequencies(self.decoder.rope_base, self.decoder.rotary_size)
         return Rotary(positions, frequencies, np.zeros(len(frequencies), np.int32))
+
+
+class DraftFamily(Family):
+    """Draft layers in a checkpoint of their own, with no decoder."""
+
+    @abstractmethod
+    def layers_for(self, family: DecoderFamily) -> DraftLayers:
+        """Raises ConfigError unless they were made for a decoder of this shape."""
 
 
 class VisionLanguageFamily(TowerFamily, DecoderFamily):

@@ -34,13 +34,27 @@ SIBLINGS = (
     Sibling("Qwen/Qwen3-0.6B", 596_000_000, *_QWEN, ("qwen3",)),
 )
 
+# By the width of the Gemma 4 that each was trained with. They cost so little that even a mixture may gain.
+_ASSISTANTS = {
+    width: Sibling(f"google/gemma-4-{size}-it-assistant", weights, {}, range(262144, 262145), ("gemma4",))
+    for width, size, weights in (
+        (1536, "E2B", 78_000_000),
+        (2560, "E4B", 79_000_000),
+        (2816, "26B-A4B", 420_000_000),
+        (5376, "31B", 470_000_000),
+    )
+}
+
 
 def count_weights(spec: DecoderSpec) -> int:
     return sum(map(math.prod, weight_shapes(spec).values()))
 
 
 def sibling_of(spec: DecoderSpec, tokenizer: Tokenizer) -> Sibling | None:
-    """None for a mixture of experts, in which each further row reads further weights."""
+    """No whole model drafts for a mixture of experts, in which each further row reads further weights."""
+    assistant = _ASSISTANTS.get(spec.hidden_size)
+    if assistant and tokenizer.family.name in assistant.families and spec.vocab_size in assistant.vocab_sizes:
+        return assistant
     if spec.has_experts or spec.pools:
         return None
     control_ids = {text: token.id for text, token in tokenizer.control_tokens.items()}

@@ -15,6 +15,8 @@ from testbed.random_decoder import llama_spec
 class RandomDecoder:
     """The part of a DecoderFamily that a runner reads."""
 
+    draft_layers = None
+
     def __init__(self, **shape):
         sizes = {"hidden_size": 128, "intermediate_size": 192, "num_layers": 2}
         heads = {"num_heads": 4, "num_kv_heads": 2, "head_size": 64}

@@ -49,7 +49,7 @@ class Computed:
     generation: Generation
     begin: int
     end: int
-    row: int  # of the token at `begin`, in the step's batch and in `Runner.last_states`
+    row: int  # of the token at `begin`, in the step's batch
 
 
 class Drafter(ABC):

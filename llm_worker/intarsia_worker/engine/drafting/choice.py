@@ -5,17 +5,19 @@ import logging
 from intarsia.errors import ConfigError
 from intarsia.settings import Settings
 from intarsia_runtime.cpu import available_memory
-from intarsia_runtime.models import load_with_decoder
-from intarsia_runtime.models.base import DecoderFamily
+from intarsia_runtime.models import load_family
+from intarsia_runtime.models.base import DecoderFamily, DraftFamily, Family
 from intarsia_runtime.models.siblings import count_weights, sibling_of
 from intarsia_runtime.tokenizers import load_tokenizer
 from intarsia_runtime.tokenizers.base import Tokenizer
 from intarsia_worker.engine.drafting.base import Drafter
+from intarsia_worker.engine.drafting.own_layers import OwnLayersDrafter
 from intarsia_worker.engine.drafting.small_model import LANE_TOKENS, LANES, SmallModel
 from intarsia_worker.runners.base import Runner
 
 log = logging.getLogger(__name__)
 
+_DRAFTING = "drafting with %s; --draft-model none turns this off"
 _COMPARED_TOKENS = 2048
 _LEAST_SHARED = 0.98  # of the decoder's words; some that were added later may differ
 _SPARE_BYTES_PER_WEIGHT = 8  # a sibling and its full lanes take up to a third of this
@@ -37,14 +39,15 @@ def open_drafter(
             log.warning("--draft-model is not used, since this model and these settings allow no drafts")
         return None
     if not (model := settings.named_draft_model):
-        return None
+        return _open_own_layers(family, runner)
     try:
-        small = load_with_decoder(drafter_settings(settings, model))
-        if small.decoder.pools or not _share_words(
-            tokenizer, load_tokenizer(small), family.decoder.vocab_size
+        small = load_family(own := drafter_settings(settings, model))
+        if isinstance(small, DecoderFamily) and (
+            small.decoder.pools
+            or not _share_words(tokenizer, load_tokenizer(small), family.decoder.vocab_size)
         ):
             raise ConfigError(f"it does not write with the vocabulary of {settings.model}")
-        return open_small_model(small, family, drafter_settings(settings, model))
+        return open_other_model(small, family, runner, own)
     except ConfigError as error:
         raise ConfigError(f"--draft-model {model}: {error.message}") from None
 
@@ -63,12 +66,33 @@ def wanted_sibling(family: DecoderFamily, tokenizer: Tokenizer, runner: Runner, 
     return sibling.model
 
 
+def open_other_model(other: Family, family: DecoderFamily, runner: Runner, settings: Settings) -> Drafter:
+    """`settings` name `other`. Any thread may call this."""
+    if isinstance(other, DecoderFamily):
+        return open_small_model(other, family, settings)
+    if not isinstance(other, DraftFamily):
+        raise ConfigError("it has no decoder")
+    runner.add_draft_layers(other.layers_for(family))
+    log.info(_DRAFTING, settings.model)
+    return OwnLayersDrafter(runner)
+
+
 def open_small_model(small: DecoderFamily, family: DecoderFamily, settings: Settings) -> Drafter:
     from intarsia_worker.runners.native import NativeRunner
 
     drafter = SmallModel(small, NativeRunner(small, settings), family.decoder.vocab_size)
-    log.info("drafting with %s; --draft-model none turns this off", settings.model)
+    log.info(_DRAFTING, settings.model)
     return drafter
+
+
+def _open_own_layers(family: DecoderFamily, runner: Runner) -> Drafter | None:
+    if layers := family.draft_layers:
+        if runner.draft_spec:
+            log.info(_DRAFTING, layers.name)
+            return OwnLayersDrafter(runner)
+        if runner.name != "native":
+            log.info("the model drafts with %s only on the native back end", layers.name)
+    return None
 
 
 def _may_draft(family: DecoderFamily, runner: Runner, settings: Settings) -> bool:

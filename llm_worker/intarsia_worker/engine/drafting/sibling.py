@@ -11,11 +11,12 @@ from contextlib import suppress
 from intarsia.errors import ConfigError, describe
 from intarsia.settings import Settings, load_settings
 from intarsia_runtime.checkpoints.hub import cached_model, is_hub_id
-from intarsia_runtime.models import load_with_decoder
+from intarsia_runtime.models import load_family
 from intarsia_runtime.models.base import DecoderFamily
 from intarsia_worker.engine.drafting.base import Drafter
-from intarsia_worker.engine.drafting.choice import drafter_settings, open_small_model
+from intarsia_worker.engine.drafting.choice import drafter_settings, open_other_model
 from intarsia_worker.engine.sequence import Sequence
+from intarsia_worker.runners.base import Runner
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ _LOOK_SECONDS = 0.05
 async def bring_in(
     model: str,
     family: DecoderFamily,
+    runner: Runner,
     settings: Settings,
     sequences: list[Sequence],
     use: Callable[[Drafter], None],
@@ -44,7 +46,7 @@ async def bring_in(
             log.info("%s could draft for this model; `intarsia models pull %s` gets it", model, model)
             return
         try:
-            use(open_small_model(load_with_decoder(own), family, own))
+            use(open_other_model(load_family(own), family, runner, own))
         except Exception as error:
             log.warning("%s cannot draft: %s", model, describe(error))
 
@@ -86,7 +88,7 @@ async def _download(model: str) -> str:
 if __name__ == "__main__":
     os.nice(10)
     try:
-        load_with_decoder(drafter_settings(load_settings(), sys.argv[1]))
+        load_family(drafter_settings(load_settings(), sys.argv[1]))
     except ConfigError as error:
         print(error.message)
         sys.exit(1)

@@ -79,7 +79,7 @@ def build(folder: Path, family: DecoderFamily, precision: str, cache_dir: Path, 
             if name == LAYER_TABLE:
                 _save_in_fp16(folder / _LAYER_TABLE_FILE, tensor)
             elif name != "embedding":
-                _pack(pack, arrays, name, weights[name], rows.start, tensor)
+                pack_part(pack, arrays, name, weights[name], rows.start, tensor)
             elif spec.tied_head:
                 pack(arrays["head"], tensor)
             elif name in bits:
@@ -104,7 +104,7 @@ def _formats(family: DecoderFamily, precision: str) -> tuple[dict[str, int], set
     return matrix_bits(family.decoder, precision), set()
 
 
-def _pack(
+def pack_part(
     pack: Callable[[Matrix, NDArray[Any]], None],
     arrays: dict[str, NDArray[Any]],
     name: str,
@@ -136,13 +136,13 @@ def _layout(spec: DecoderSpec, bits: Mapping[str, int], kept: Set[str]) -> Layou
     weights.pop(LAYER_TABLE, None)
     weights.setdefault("head", weights.pop("embedding"))
     return {
-        name: _entry(weight, bits.get(name), name in kept)
+        name: layout_entry(weight, bits.get(name), name in kept)
         for name, weight in weights.items()
         if not name.endswith(_BIAS)
     }
 
 
-def _entry(weight: Weight, bits: int | None, is_kept: bool) -> tuple[DTypeLike, Shape]:
+def layout_entry(weight: Weight, bits: int | None, is_kept: bool) -> tuple[DTypeLike, Shape]:
     """A matrix is a run of blocks, which hold its bias too. Each part begins a new group of rows."""
     shapes = _spread_shapes(weight)
     groups = sum(groups_in(shape[0]) for shape in shapes)

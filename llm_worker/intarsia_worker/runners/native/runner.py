@@ -21,8 +21,10 @@ from intarsia_runtime.kernels.pages import BLOCK_SIZE, MAX_HEAD_SIZE, SPLIT
 from intarsia_runtime.kernels.program import Team
 from intarsia_runtime.kernels.targets import Target, best_target
 from intarsia_runtime.models.base import DecoderFamily
+from intarsia_runtime.models.draft_layers import DraftLayers
 from intarsia_runtime.models.layers import state_floats
-from intarsia_worker.runners.base import NO_SLOT, Runner, StepBatch
+from intarsia_worker.runners.base import MAX_DRAFTING_SEQUENCES, NO_SLOT, Runner, StepBatch
+from intarsia_worker.runners.native.draft_layers import NativeDraftLayers
 from intarsia_worker.runners.native.packing import embed, load_weights
 from intarsia_worker.runners.native.precision import STORED, choose_kv_precision, choose_precision
 from intarsia_worker.runners.native.self_check import self_check
@@ -57,17 +59,22 @@ class NativeRunner(Runner):
         library = load_library(settings.cache_dir, target, self.precision == STORED)
         self.artifact, weights = load_weights(family, self.precision, settings.cache_dir, target)
         self._weights = weights
+        draft = self._draft = NativeDraftLayers.of(family, settings, weights)
         self.kv_type = choose_kv_precision(spec, self.precision, settings.kv_precision)
         paged = PAGED[self.kv_type]
         # An odd number of memory pages to a block spreads a layer's keys over all of the cache's sets.
-        block_bytes = sum(page_sizes(spec, paged).values()) | _PAGE_BYTES
+        block_bytes = sum(page_sizes(draft.whole if draft else spec, paged).values()) | _PAGE_BYTES
         mapped = sum(
             array.nbytes for name, array in weights.items() if name not in ("embedding", LAYER_TABLE)
         )
         self.num_blocks, self.num_states = size_pool(settings, spec, block_bytes, BLOCK_SIZE, None, mapped)
+        slot_floats = state_floats(spec.layers)
+        if draft:
+            self.draft_spec, slot_floats = draft.spec, slot_floats + draft.state_floats
+            self.spare_blocks = range(self.num_blocks, self.num_blocks + MAX_DRAFTING_SEQUENCES)
         try:
-            pool = allocate((self.num_blocks, block_bytes), np.int8)
-            states = allocate((self.num_states, state_floats(spec.layers)), np.float32)
+            pool = allocate((self.num_blocks + len(self.spare_blocks), block_bytes), np.int8)
+            states = allocate((self.num_states, slot_floats), np.float32)
         except OSError:
             raise Hopeless("the KV pool is larger than this machine's memory; lower --kv-cache-mb") from None
         # Last layers that keep no state matter only to the tokens whose logits are wanted.
@@ -77,6 +84,9 @@ class NativeRunner(Runner):
             range(count, len(spec.layers)),
         )
         self._step, self._tail = step(range(count)), step(tail) if tail else None
+        self._memory, self._cache_dir = (library, pool, paged, states), settings.cache_dir
+        if draft:
+            draft.attach(*self._memory)
         self._scratch = Scratch()
         self._threads = settings.threads or allowed_cores()
         self._team = Team(library, self._threads)
@@ -91,7 +101,10 @@ class NativeRunner(Runner):
         values |= self._embed(batch, rows) | {"block_ids": np.ascontiguousarray(batch.block_ids, np.int32)}
         if self.num_states:
             values |= self._address_states(batch)
+        embedded = rows["hidden"].copy() if self._draft and self._draft.spec.keeps_keys else None
         self._run(self._step, rows, values)
+        if self._draft and embedded is not None:
+            self._draft.follow(self._run, rows | {"embedded": embedded}, values)
         self._hidden = rows["hidden"]
         if self._tail and len(picks):
             rows = {name: array[picks] for name, array in rows.items()}
@@ -120,10 +133,25 @@ class NativeRunner(Runner):
             logits *= cap
         return logits[:, : self._spec.num_outputs]
 
-    def last_states(self) -> FloatArray:
-        return self._hidden[:, : self._spec.hidden_size]
+    def add_draft_layers(self, layers: DraftLayers) -> None:
+        assert not layers.spec.keeps_keys, "the pool has no room for them"
+        draft = NativeDraftLayers(layers, self._spec, self._weights, self._cache_dir)
+        draft.attach(*self._memory)
+        self._draft, self.draft_spec = draft, draft.spec
 
-    def _run(self, step: Step, rows: dict[str, NDArray[Any]], values: Values) -> None:
+    def outputs_at(self, rows: Sequence[int]) -> FloatArray:
+        assert self._draft
+        return self._draft.outputs_of(self._hidden.take(np.array(rows, np.intp), 0))
+
+    def guess(self, batch: StepBatch, earlier: FloatArray) -> tuple[FloatArray, FloatArray]:
+        assert self._draft
+        rows = self._rotations(batch) | self._address(batch)
+        values = self._embed(batch, rows) | {"block_ids": np.ascontiguousarray(batch.block_ids, np.int32)}
+        return self._draft.guess(self._run, rows, values, earlier)
+
+    def _run(
+        self, step: Step, rows: dict[str, NDArray[Any]], values: Values, scratch: Scratch | None = None
+    ) -> None:
         tokens = len(rows["hidden"])
         values = {
             **values,
@@ -133,7 +161,7 @@ class NativeRunner(Runner):
         }
         values |= {name: count(tokens) for name, count in step.counts.items()}
         for name, (length, dtype) in step.buffers.items():
-            values[name] = self._scratch.take(name, tokens, length, dtype)
+            values[name] = (scratch or self._scratch).take(name, tokens, length, dtype)
         self._team.run(step.program, values)
 
     def _rotations(self, batch: StepBatch) -> dict[str, NDArray[Any]]:
@@ -180,7 +208,7 @@ class NativeRunner(Runner):
         block_ids = np.ascontiguousarray(batch.block_ids, np.int32)
         if (tables + positions // BLOCK_SIZE >= batch.block_starts[sequences + 1]).any():
             raise ValueError("a sequence has fewer blocks than its tokens need")
-        if (block_ids.view(np.uint32) >= self.num_blocks).any():
+        if (block_ids.view(np.uint32) >= max(self.num_blocks, self.spare_blocks.stop)).any():
             raise ValueError(f"a block id lies outside the pool of {self.num_blocks}")
         addresses = {"positions": positions, "tables": tables, "ends": positions + 1}
         if any(kind.sees_whole_images for kind in self._spec.attentions):

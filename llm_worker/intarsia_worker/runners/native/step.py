@@ -130,7 +130,8 @@ class Step:
             case _:
                 assert_never(part)
 
-    def _attention(self, attention: Attention, index: int, out: str) -> None:
+    def _project(self, attention: Attention, index: int) -> dict[str, Argument]:
+        """Makes the queries, and stores any keys and values of its own. Returns where all of them are."""
         program, width, kv_heads = self.program, padded(attention.head_size), attention.num_kv_heads
         qkv = self._buffer("qkv", sum(attention.qkv_heads) * width, np.float32)
         heads: dict[str, Argument] = {
@@ -140,9 +141,6 @@ class Step:
             "width": width,
         }
         self._multiply("records", f"{index}.qkv", Finish.STORE, qkv)
-        if attention.gated:
-            gates = self._buffer("gates", attention.num_heads * width, np.float32)
-            self._multiply("records", f"{index}.gate", Finish.STORE, gates)
         program.add(
             rotate,
             "tokens",
@@ -162,11 +160,20 @@ class Step:
         paged |= {"pool": self._pool[0, offset:], "block_bytes": self._pool.shape[1]}
         if owner == index:
             program.add(self._paged.store, kv_heads, 1, "num_strips", **paged)
-        paged |= {
-            "row_heads": sum(attention.qkv_heads),
-            "ends": "image_ends" if attention.sees_whole_images else "ends",
-            "window": attention.window or _NO_WINDOW,
-        }
+        return paged
+
+    def _reach(self, attention: Attention) -> dict[str, Argument]:
+        """Which keys a token sees."""
+        ends = "image_ends" if attention.sees_whole_images else "ends"
+        return {"ends": ends, "window": attention.window or _NO_WINDOW}
+
+    def _attention(self, attention: Attention, index: int, out: str) -> None:
+        program, width, kv_heads = self.program, padded(attention.head_size), attention.num_kv_heads
+        if attention.gated:
+            gates = self._buffer("gates", attention.num_heads * width, np.float32)
+            self._multiply("records", f"{index}.gate", Finish.STORE, gates)
+        paged = self._project(attention, index) | self._reach(attention)
+        paged["row_heads"] = sum(attention.qkv_heads)
         attended, scale = self._records("records", attention.num_heads * width), attention.head_size**-0.5
         results: dict[str, Argument] = {
             "splits": "splits",

@@ -5,7 +5,7 @@ those pairs lie half a head apart, and the other pairs get a frequency of 0. So 
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -14,16 +14,19 @@ from numpy.typing import NDArray
 
 from intarsia.errors import ConfigError
 from intarsia.v1.vision_pb2 import ImageLayout
-from intarsia_runtime.checkpoints.checkpoint import Rounding
+from intarsia_runtime.checkpoints.checkpoint import Checkpoint, Rounding
+from intarsia_runtime.checkpoints.decoder_weights import one_expert_at_a_time
 from intarsia_runtime.models.base import Rotary
-from intarsia_runtime.models.layers import Attention, DeltaNet, Layer, Mixer, RmsNorm
+from intarsia_runtime.models.draft_layers import DraftLayers, DraftSpec, split_inputs
+from intarsia_runtime.models.layers import Attention, DeltaNet, Layer, Mixer, RmsNorm, state_floats
 from intarsia_runtime.models.llama_style import LlamaStyleFamily
 from intarsia_runtime.models.qwen3_vl.facts import Qwen3VL
 from intarsia_runtime.models.text_only.facts import Llama
 
 _ROTATED_SHARE = 4  # one value in this many
 # These store each gain less 1. A delta net's own norm does not.
-_CENTRED_NORM = re.compile(r"(norm|.*layernorm|.*self_attn\.[qk]_norm)\.weight")
+_CENTRED_NORM = re.compile(r"(norm|pre_fc_norm_.*|.*layernorm|.*self_attn\.[qk]_norm)\.weight")
+_DRAFT_PREFIXES = ("mtp.", "model.mtp.")
 
 
 class _Decoder(LlamaStyleFamily):
@@ -44,9 +47,20 @@ class _Decoder(LlamaStyleFamily):
         "linear_num_value_heads": 32,
     }
 
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        prefixes = (prefix for prefix in _DRAFT_PREFIXES if f"{prefix}fc.weight" in checkpoint.weight_map)
+        # The output that the next token's keys need is kept beside the delta nets' state.
+        if state_floats(self.decoder.layers) and (prefix := next(prefixes, None)):
+            norm, mlp = self.decoder.norm, self._mlp(self.text, len(self.decoder.layers))
+            self.draft_layers = _Mtp(self, prefix, Layer(norm, self.decoder.attention, norm, mlp))
+
     def decoder_weights(self) -> Iterator[tuple[str, NDArray[Any]]]:
+        return self.converted(super().decoder_weights())
+
+    def converted(self, tensors: Iterable[tuple[str, NDArray[Any]]]) -> Iterator[tuple[str, NDArray[Any]]]:
         size = self.decoder.attention.head_size
-        for name, tensor in super().decoder_weights():
+        for name, tensor in tensors:
             if _CENTRED_NORM.fullmatch(name):
                 tensor = tensor.astype(np.float32) + 1
             if name.endswith("conv1d.weight"):
@@ -98,6 +112,23 @@ class _Decoder(LlamaStyleFamily):
         if len(tensor) % rows:
             raise ConfigError(f"the model's {name} has shape {tensor.shape}, which does not fit its head_dim")
         return tensor.reshape(-1, rows, *tensor.shape[1:])
+
+
+class _Mtp(DraftLayers):
+    """One layer, which shares the decoder's embeddings and head."""
+
+    name = "its own mtp layer"
+
+    def __init__(self, family: _Decoder, prefix: str, layer: Layer) -> None:
+        self.checkpoint, self._family, self._prefix = family.checkpoint, family, prefix
+        norm = family.decoder.norm
+        self.spec = DraftSpec(family.decoder.hidden_size, (layer,), norm, input_norm=norm)
+
+    def draft_weights(self) -> Iterator[tuple[str, NDArray[Any]]]:
+        wanted = tuple(self._prefix + root for root in ("fc.", "pre_fc_norm_", "layers.0.", "norm."))
+        tensors = ((name.removeprefix(self._prefix), each) for name, each in self.checkpoint.tensors(wanted))
+        for name, tensor in one_expert_at_a_time(self._family.converted(tensors), self._family.decoder):
+            yield from split_inputs(tensor) if name == "fc.weight" else [(name, tensor)]
 
 
 class Qwen35(_Decoder, Qwen3VL):
