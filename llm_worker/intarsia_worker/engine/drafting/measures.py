@@ -17,16 +17,19 @@ _LEAST_DOUBT = 1 / 64
 
 
 class Costs:
-    """A line through the latest calls' costs, by their rows. Medians keep a stall from bending it."""
+    """A call's cost by its rows, from the latest calls. Medians keep a stall from bending it.
+
+    It is level while a call waits for memory, and rises from a knee on, where arithmetic takes longer.
+    """
 
     def __init__(self, remembered: int) -> None:
-        self.per_row = 0.0
-        self._base = 0.0
+        self._level = self._slope = 0.0
+        self._knee = 1
         self._calls: deque[tuple[int, float]] = deque(maxlen=remembered)
         self._count = 0
 
     def of(self, rows: int) -> float:
-        return self._base + rows * self.per_row
+        return self._level + self._slope * max(0, rows - self._knee)
 
     def record(self, rows: int, cost: float) -> None:
         self._calls.append((rows, cost))
@@ -39,15 +42,24 @@ class Costs:
         for rows, cost in self._calls:
             by_rows[rows].append(cost)
         points = [(rows, median_low(costs), len(costs)) for rows, costs in by_rows.items()]
-        mean_rows = sum(rows * count for rows, _, count in points) / len(self._calls)
-        mean_cost = sum(cost * count for _, cost, count in points) / len(self._calls)
-        usual = _USUAL_ROW_SHARE * mean_cost / (1 + _USUAL_ROW_SHARE * (mean_rows - 1))
-        rise = sum((rows - mean_rows) * (cost - mean_cost) * count for rows, cost, count in points)
-        run = sum((rows - mean_rows) ** 2 * count for rows, _, count in points)
-        slope = (rise + _USUAL_WEIGHT * usual) / (run + _USUAL_WEIGHT)
-        # Whatever noise says, a row is not free, and costs at most half of a call.
-        self.per_row = min(max(slope, usual / 8), mean_cost / (mean_rows + 1))
-        self._base = mean_cost - mean_rows * self.per_row
+        fits = (_fit_from(knee, points) for knee in {1, *sorted(by_rows)[:-1]})
+        _, self._knee, self._level, self._slope = min(fits)
+
+
+def _fit_from(knee: int, points: list[tuple[int, float, int]]) -> tuple[float, int, float, float]:
+    """The error, the knee, the level and the slope, given each number of rows with its cost and count."""
+    points = [(max(0, rows - knee), cost, count) for rows, cost, count in points]
+    total = sum(count for _, _, count in points)
+    mean_rows = sum(rows * count for rows, _, count in points) / total
+    mean_cost = sum(cost * count for _, cost, count in points) / total
+    usual = _USUAL_ROW_SHARE * mean_cost / (1 + _USUAL_ROW_SHARE * mean_rows)
+    rise = sum((rows - mean_rows) * (cost - mean_cost) * count for rows, cost, count in points)
+    run = sum((rows - mean_rows) ** 2 * count for rows, _, count in points)
+    slope = (rise + _USUAL_WEIGHT * usual) / (run + _USUAL_WEIGHT)
+    # Whatever noise says, a row past the knee is not free, and costs at most half of a call.
+    slope = min(max(slope, usual / 8), mean_cost / (mean_rows + 2))
+    level = mean_cost - mean_rows * slope
+    return sum((level + slope * rows - cost) ** 2 * count for rows, cost, count in points), knee, level, slope
 
 
 class Odds:

@@ -17,6 +17,7 @@ from intarsia_worker.runners.base import StepBatch
 
 # A model that does not pay still drafts for one stream, in this many steps out of that many.
 TRIAL_STEPS, TRIAL_PERIOD = 4, 96
+_LEAST_ROW_COST = 0.02  # even before the knee, a row has to be sampled
 _HOPEFUL_CHANCES = (0.95, 0.85, 0.7, 0.4)  # until it has guessed
 
 
@@ -35,12 +36,12 @@ class Planner:
         self._chances = deque(_HOPEFUL_CHANCES, maxlen=48)  # of the model's latest guesses
         self._gains: deque[tuple[float, float]] = deque(maxlen=16)  # seconds that steps stood for, and took
         self._model_kinds: set[str] = set()
-        self._idle_steps = 0
+        self._idle_steps = self._rows = 0
         self._drafts: dict[Generation, Draft] = {}
         self._planned_at = self._call_seconds = self._rate = 0.0
 
     def plan(self, streams: list[Generation], may_ask_model: bool) -> dict[Generation, Draft]:
-        self._drafts, self._call_seconds = {}, 0.0
+        self._drafts, self._call_seconds, self._rows = {}, 0.0, len(streams)
         for generation in streams:
             try:
                 limit = min(self._max_length, generation.num_tokens_left - 1)
@@ -103,16 +104,22 @@ class Planner:
             drafts = [draft for draft, guesses in answers if self._extend(draft, guesses, is_models=True)]
             self._call_steps.record(len(asked), (self._clock() - started) / self._step_seconds.of(1))
             self._call_seconds += self._call_steps.of(len(asked)) * self._step_seconds.of(1)
-            if not self._call_pays(drafts):
+            if drafts and not self._call_pays(drafts):
                 return
 
-    def _worth(self, chance: float) -> float:
+    def _row_cost(self, count: int) -> float:
+        """Of each of this many more rows in the step."""
+        seconds = self._step_seconds.of(self._rows + count) - self._step_seconds.of(self._rows)
+        return max(_LEAST_ROW_COST, self._rate * seconds / count)
+
+    def _worth(self, chance: float, row_cost: float) -> float:
         """Of a row that has this chance. With recurrent state, the next step repeats it if it was right."""
-        return chance - (1 + chance * self._is_recurrent) * self._rate * self._step_seconds.per_row
+        return chance - (1 + chance * self._is_recurrent) * row_cost
 
     def _call_pays(self, drafts: list[Draft]) -> bool:
+        row = self._row_cost(len(drafts))
         worth = sum(
-            max(0, self._worth(draft.chance * chance)) for draft in drafts for chance in self._chances
+            max(0, self._worth(each.chance * chance, row)) for each in drafts for chance in self._chances
         )
         cost = self._rate * self._call_steps.of(len(drafts)) * self._step_seconds.of(1)
         return worth > cost * len(self._chances)
@@ -126,9 +133,12 @@ class Planner:
             if is_models:
                 self._chances.append(chance)
                 self._model_kinds.add(guess.kind)
-            if self._worth(draft.chance * chance) < 0 or not draft.ahead.push(guess.token_id):
+            if self._worth(draft.chance * chance, self._row_cost(1)) < 0 or not draft.ahead.push(
+                guess.token_id
+            ):
                 return False
             draft.chance *= chance
+            self._rows += 1
             if len(draft.token_ids) == draft.limit:
                 return False
         return len(draft.token_ids) > length
