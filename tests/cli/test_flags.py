@@ -140,6 +140,7 @@ def test_log_lines_carry_the_job_id_and_cannot_be_forged(capsys):
         (["serve", "--alias", "x=a", "--alias", "x=b"], "x is given to both a and b"),
         (["serve", "--model", "a", "--model", "b", "--default-model", "c"], "c names none of the models"),
         (["serve", "--model", "a", "--model", "b", "--revision", "v2"], "--revision is for one model"),
+        (["serve", "--model", "a", "--model", "b", "--draft-model", "c"], "--draft-model is for one model"),
         (["worker"], "--redis-url"),
         (["ask"], "QUESTION"),
     ],

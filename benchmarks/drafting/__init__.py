@@ -1,0 +1,1 @@
+"""Tokens a second on real prompts, where drafts can be right."""
