@@ -24,6 +24,7 @@ CONVERTED = (
     *("idefics3", "llava", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "llama", "qwen2", "qwen3"),
     *("qwen3_moe", "granitemoe", "qwen3_vl_moe", "qwen3_5_moe", *GEMMAS, *TEXT_GEMMAS),
 )
+WITH_MTP = ("qwen3_5_mtp", "qwen3_5_moe_mtp")
 _RELEASE = "llama-cpp-python==0.3.38"
 _WANTED = re.compile(r"\.py|\.jinja$|vocab-gemma")
 # The converter knows a pre-tokenizer by a hash of its output, and has never seen the tiny ones.
@@ -99,7 +100,7 @@ def _write_sentencepiece(folder):
 
 def tiny_gguf(family):
     """The model's file, in fp32. Its projector lies beside it."""
-    folders = {name: original_of(name) for name in CONVERTED}
+    folders = {name: original_of(name) for name in (*CONVERTED, *WITH_MTP)}
     with FileLock(cache_folder() / "gguf.lock"):
         if missing := [name for name, folder in folders.items() if not _place_of(folder).exists()]:
             _convert({name: folders[name] for name in missing})
@@ -122,7 +123,8 @@ def _convert(folders):
             _write_llavas_projector(folder, place.with_name("mmproj-F32.gguf"))
         elif (folder / "preprocessor_config.json").exists():
             runs.append([*common, str(place.with_name("mmproj-F32.gguf")), "--mmproj"])
-        runs.append([*common, str(place.with_suffix(".part")), *["--no-mtp"] * name.startswith("qwen3_5")])
+        lacks_mtp = name.startswith("qwen3_5") and name not in WITH_MTP
+        runs.append([*common, str(place.with_suffix(".part")), *["--no-mtp"] * lacks_mtp])
     command = [sys.executable, "-c", _SCRIPT, json.dumps(runs)]
     done = subprocess.run(command, cwd=llama_cpp(), capture_output=True, text=True, check=False)
     assert not done.returncode, done.stderr[-3000:]

@@ -8,6 +8,8 @@ positions, and, if they are named, the `seed` and a token `sampled` by this proc
     spin    the same, competing for a core and for the interpreter's lock
     crash   the process dies
 
+With `eager`, a worker drafts whatever that costs. A tiny model's steps are too quick to gain from it.
+
 An encoder stalls or crashes after `passes` tower passes, or crashes on a file that ends with `suffix`.
 """
 
@@ -49,11 +51,14 @@ def is_struck(generation, fault):
 
 
 def break_worker():
+    from intarsia_worker.engine.drafting.planner import Planner
     from intarsia_worker.engine.stepper import Stepper
 
     step = Stepper.step
 
     def faulty_step(engine):
+        if current_fault().get("eager"):
+            Planner._worth, Planner._call_pays = lambda *_: 1, lambda _, drafts: drafts
         for generation in list(engine._generations.values()):
             if (fault := current_fault()) and is_struck(generation, fault):
                 if fault.get("sampled"):

@@ -68,6 +68,12 @@ _BARE_NAMES = {
     "ssm_a": "linear_attn.A_log",
     **dict.fromkeys(("ssm_dt", "ssm_dt.bias"), "linear_attn.dt_bias"),
 }
+_DRAFT_NAMES = {
+    "nextn.eh_proj.weight": "fc.weight",
+    "nextn.enorm.weight": "pre_fc_norm_embedding.weight",
+    "nextn.hnorm.weight": "pre_fc_norm_hidden.weight",
+    "nextn.shared_head_norm.weight": "norm.weight",
+}
 _EXPERTS = re.compile(r"ffn_(gate|up|down|gate_up)_exps\.weight")
 _BLOCK = re.compile(r"blk\.(\d+)\.(.+)")
 
@@ -131,8 +137,10 @@ def take_tensors(file: GgufFile, config: Mapping[str, Any], root: str) -> Iterat
         is_drafting = block and int(block[1]) in range(
             config["num_hidden_layers"], file.metadata[f"{file.architecture}.block_count"]
         )
-        if is_drafting or name.startswith("mtp."):  # Qwen3.5's layer that drafts, which no answer depends on
-            del file.tensors[name]
+        if is_drafting or name.startswith("mtp."):  # no answer depends on these, so any may be left out
+            stored = file.tensors.pop(name)
+            if block and int(block[1]) == config["num_hidden_layers"]:
+                yield from _in_draft_layer(block[2], stored, file.architecture, config)
         elif block and block[2] in own_names:
             ours, stored = own_names[block[2]], file.tensors.pop(name)
             yield f"{root}layers.{block[1]}.{ours}", _entry(file.architecture, config, ours, stored)
@@ -140,6 +148,15 @@ def take_tensors(file: GgufFile, config: Mapping[str, Any], root: str) -> Iterat
             del file.tensors[name]
             for ours, stored in found:
                 yield f"{root}layers.{block[1]}.{ours}", _entry(file.architecture, config, ours, stored)
+
+
+def _in_draft_layer(
+    name: str, stored: Stored, architecture: str, config: Mapping[str, Any]
+) -> Iterator[tuple[str, Entry]]:
+    if name in _DRAFT_NAMES:
+        yield f"mtp.{_DRAFT_NAMES[name]}", _entry(architecture, config, name, stored)
+    for ours, piece in _in_layer(name, stored, config):
+        yield f"mtp.layers.0.{ours}", _entry(architecture, config, ours, piece)
 
 
 def _in_layer(name: str, stored: Stored, config: Mapping[str, Any]) -> Iterator[tuple[str, Stored]]:
