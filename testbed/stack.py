@@ -98,10 +98,11 @@ class Stack:
         with ExitStack() as cleanup:
             self.queue = cleanup.enter_context(RedisServer("queue"))
             self.cache = cleanup.enter_context(RedisServer("cache", appendonly="no", **cache_options(512)))
-            self.values = {"redis_url": self.queue.url, "cache_url": self.cache.url, **self.values}
-            self.settings = load_settings(**self.values)
             self.nursery = Nursery()
             cleanup.callback(self.nursery.close)
+            urls = {"redis_url": self.queue.url, "cache_url": self.cache.url}
+            self.values = {**urls, "data_dir": self.nursery.folder / "data", **self.values}
+            self.settings = load_settings(**self.values)
             cleanup.callback(self._kill_all)
             for role, count in self._counts.items():
                 for _ in range(count):

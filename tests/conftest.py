@@ -1,6 +1,7 @@
 import logging
 import os
 import sys
+import tempfile
 from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,6 +17,10 @@ pytest_plugins = [
 # A developer's own settings must not reach the services under test.
 for name in [name for name in os.environ if name.startswith("INTARSIA_") and name != "INTARSIA_CACHE_DIR"]:
     del os.environ[name]
+
+# Nor may tests read or prune the prefixes in a developer's own data folder.
+_DATA_HOME = tempfile.TemporaryDirectory(prefix="intarsia-data-")
+os.environ["XDG_DATA_HOME"] = _DATA_HOME.name
 
 # Tests start hundreds of processes, each of which would compile its imports anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

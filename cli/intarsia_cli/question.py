@@ -15,7 +15,9 @@ from intarsia.client.arguments import SubmitOptions, build_submission
 from intarsia.errors import IntarsiaError
 from intarsia.jobs.builder import JobBuilder, Submission
 from intarsia.jobs.results import Result
+from intarsia.prefixes.shelf import LEAST_TOKENS
 from intarsia.settings import Settings
+from intarsia.v1.jobs_pb2 import Usage
 from intarsia_pipelines.runs.arguments import hosts_of
 from intarsia_pipelines.runs.fleet_watch import require_fleet, served_model, while_served
 from intarsia_pipelines.runs.fleets import Queue, names_fleet, open_fleet
@@ -47,10 +49,12 @@ async def answer(question: Question, settings: Settings, as_json: bool) -> None:
     allowed = (*settings.allow_host, *hosts_of(question.images))
     own = {"workers": 1, "encoders": int(has_images), "allow_host": allowed}
     async with local_stack(settings.model_copy(update=own)) as stack:
-        await _print_answer(submission, stack.settings, has_images, as_json)
+        usage = await _print_answer(submission, stack.settings, has_images, as_json)
+        if usage.prompt_tokens > LEAST_TOKENS:
+            await stack.let_workers_finish()
 
 
-async def _print_answer(submission: Submission, settings: Settings, has_images: bool, as_json: bool) -> None:
+async def _print_answer(submission: Submission, settings: Settings, has_images: bool, as_json: bool) -> Usage:
     model, needs_encoder = submission.job.model, has_images and not settings.vision_target
     async with open_fleet(settings) as fleet:
         queue = fleet.queue
@@ -81,6 +85,7 @@ async def _print_answer(submission: Submission, settings: Settings, has_images: 
         log.warning("the answer was cut after %d tokens (--max-tokens)", result.usage.completion_tokens)
     elif finish_reason == "repetition":
         log.warning("the answer was stopped, since the model kept repeating itself")
+    return result.usage
 
 
 async def _follow(queue: Queue, result: Result, echo: bool) -> None:

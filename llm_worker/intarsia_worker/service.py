@@ -9,6 +9,7 @@ from dataclasses import asdict
 from typing import NoReturn
 
 from intarsia.errors import ConfigError
+from intarsia.prefixes.upkeep import Sweeper, shelves_of
 from intarsia.queue.consumer import JobConsumer
 from intarsia.settings import Settings
 from intarsia.store.embeddings import EmbeddingStore
@@ -41,6 +42,7 @@ async def serve(settings: Settings) -> None:
         await check(queue)
         family, metrics = load_with_decoder(settings), Metrics()
         tokenizer = load_tokenizer(family)
+        shelves = shelves_of(cache, settings)
         engine: Engine
         if settings.backend == "vllm":
             if family.decoder.pools:
@@ -53,7 +55,7 @@ async def serve(settings: Settings) -> None:
         elif settings.engine_url:
             raise ConfigError(f"--engine-url needs --backend vllm, and the back end is {settings.backend}")
         else:
-            engine = PagedEngine(family, tokenizer, settings, metrics)
+            engine = PagedEngine(family, tokenizer, settings, metrics, shelves)
         consumer = JobConsumer(queue, settings, process_id("worker"))
         fingerprint = family.checkpoint.tower_fingerprint if family.sees_images else ""
         longest = engine.limits.max_model_len - 1
@@ -81,11 +83,11 @@ async def serve(settings: Settings) -> None:
             facts.max_model_len = embedder.max_tokens
         gc.freeze()  # a full collection over the libraries' objects would be a gap in every stream
         announcer = Announcer(queue, "worker", settings.model, {}, metrics, facts=facts)
-        await _serve_jobs(JobLoop(consumer, services), services, announcer)
+        await _serve_jobs(JobLoop(consumer, services), services, announcer, Sweeper(queue, shelves))
         await flush_metrics(metrics, queue)
 
 
-async def _serve_jobs(jobs: JobLoop, services: Services, announcer: Announcer) -> None:
+async def _serve_jobs(jobs: JobLoop, services: Services, announcer: Announcer, sweeper: Sweeper) -> None:
     stopping, refusal = asyncio.Event(), None
 
     async def run_engine() -> None:
@@ -102,6 +104,7 @@ async def _serve_jobs(jobs: JobLoop, services: Services, announcer: Announcer) -
         upkeep = [
             tasks.create_task(services.keeper.run()),
             tasks.create_task(run_engine()),
+            tasks.create_task(sweeper.run()),
             tasks.create_task(_update_gauges(jobs, services)),
         ]
         jobs.start(tasks)

@@ -28,11 +28,13 @@ from intarsia_stack.service import (
 )
 
 if TYPE_CHECKING:
+    from intarsia.prefixes.upkeep import Sweeper
     from intarsia.transport.fleet import Member
     from intarsia_stack.managed_model import ManagedModel
     from intarsia_stack.scrubbing import Scrubber
 
 REDIS_EXIT_SECONDS = 60.0  # to write its files
+LAST_SWEEP_SECONDS = 2.0
 # One-off commands load and save their cache on every run, so it is kept small.
 ONE_OFF_CACHE_MB = 128
 
@@ -53,6 +55,7 @@ class LocalStack:
         self._managed: Sequence[ManagedModel] = ()
         self._offers = AsyncExitStack()
         self._scrubber: Scrubber | None = None
+        self._sweeper: Sweeper | None = None
         self._keepers: list[asyncio.Task[None]] = []
 
     async def start(self, on_demand: Sequence[str]) -> None:
@@ -74,6 +77,8 @@ class LocalStack:
             await self._offer(on_demand)
         if self.queue_url:
             self._tend_queue(list(on_demand) or [self.settings.model])
+        if self._serving:
+            await self._sweep_prefixes()
         self._keepers += [asyncio.create_task(keep_alive(child)) for child in self._redises + self._services]
 
     async def supervise(self) -> None:
@@ -86,11 +91,19 @@ class LocalStack:
         self._stop_restarting()
         await drain_services(self._all_services(), self.settings.drain_seconds)
 
+    async def let_workers_finish(self) -> None:
+        """They save the prefixes that they have begun to."""
+        self._stop_restarting()
+        await drain_services([each for each in self._services if each.role == "worker"], 0)
+
     async def stop(self) -> None:
         self._stop_restarting()
         for service in self._all_services():
             service.kill()
         try:
+            if self._sweeper:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._sweeper.look(), LAST_SWEEP_SECONDS)
             await self._offers.aclose()
             if self._scrubber and self._redises[0].running:
                 with suppress(TimeoutError):
@@ -111,6 +124,16 @@ class LocalStack:
                     tasks.create_task(refuse_jobs_of_dropped_models(self.settings, models))
 
         self._keepers.append(asyncio.create_task(tend()))
+
+    async def _sweep_prefixes(self) -> None:
+        """Workers do so too, but an unloaded model has none."""
+        from intarsia.prefixes.folder import PrefixFolder
+        from intarsia.prefixes.upkeep import Sweeper
+        from intarsia.transport.connections import queue_redis
+
+        redis = await self._offers.enter_async_context(queue_redis(self.settings))
+        self._sweeper = Sweeper(redis, [PrefixFolder(self.settings)])
+        self._keepers.append(asyncio.create_task(self._sweeper.run()))
 
     def _all_services(self) -> list[Service]:
         return [*self._services, *(service for model in self._managed for service in model.services)]
@@ -166,12 +189,12 @@ class LocalStack:
         self._redises.append(
             queue := EmbeddedRedis(self._nursery, "queue", program, queue_folder, queue_config)
         )
-        urls = {"redis_url": queue.url}
+        own: dict[str, object] = {"redis_url": queue.url}
         if not settings.cache_url and settings.encoders:
             cache = EmbeddedRedis(self._nursery, "cache", program, cache_folder, cache_options(cache_mb))
             self._redises.append(cache)
-            urls["cache_url"] = cache.url
-        self.settings = settings.model_copy(update=urls)
+            own |= {"cache_url": cache.url, "prefix_shared_mb": 0}  # no other machine can reach it
+        self.settings = settings.model_copy(update=own)
         for server in self._redises:
             server.start()
         for server in self._redises:

@@ -59,7 +59,9 @@ async def _serve(name: str, settings: Settings) -> None:
         await serve(settings)
 
 
-@click.command(cls=SettingsCommand, shows=(*_COMMON, HardwareSettings, EngineSettings, VisionSettings))
+@click.command(
+    cls=SettingsCommand, shows=(*_COMMON, HardwareSettings, EngineSettings, VisionSettings, "data_dir")
+)
 def worker(settings: Settings) -> None:
     """Run one LLM worker."""
     _run_role("worker", settings)

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from intarsia.errors import InvalidRequest, NotFound, QueueFull, Unavailable
+from intarsia.prefixes.upkeep import note_deletion
 from intarsia_gateway.storage.base import FORMAT_VERSION, PREFIX, Store, check_version, new_id
 
 CHUNK_BYTES = 2**20
@@ -96,6 +97,7 @@ class FileStore(Store):
 
     async def delete(self, file_id: str) -> None:
         await self.get(file_id)
+        await note_deletion(self._redis)
         await self._run("delete_file", file_id)
 
     async def page(self, purpose: str | None, after: str, limit: int, oldest_first: bool) -> dict[str, Any]:

@@ -29,6 +29,10 @@ class BlockPool:
     def is_cached(self, key: bytes) -> bool:
         return key in self._block_by_key
 
+    def find(self, key: bytes) -> int | None:
+        """With no reference, so it may be another's after the next allocation."""
+        return self._block_by_key.get(key)
+
     def take_cached(self, key: bytes) -> int | None:
         """A new reference to the block that ends this prefix, if there is one."""
         block = self._block_by_key.get(key)

@@ -5,12 +5,13 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import NoReturn
 
 from intarsia.errors import IntarsiaError
+from intarsia.prefixes.shelf import Shelf
 from intarsia.settings import Settings
 from intarsia.telemetry.metrics import Metrics
 from intarsia.v1.jobs_pb2 import Tokens
@@ -22,6 +23,7 @@ from intarsia_worker.engine.drafting.sibling import bring_in
 from intarsia_worker.engine.drafting.source_text import SourceText
 from intarsia_worker.engine.forecasts import Forecasts, forecast_of
 from intarsia_worker.engine.generation import Generation, generations_of
+from intarsia_worker.engine.prefixes.keeper import PrefixKeeper
 from intarsia_worker.engine.prompt import Prompt
 from intarsia_worker.engine.protocol import Limits, Progress, Request
 from intarsia_worker.engine.stepper import Stepper
@@ -39,11 +41,17 @@ MAX_INTERVAL_SECONDS = 0.15
 BACKGROUND_SHARE = 0.05
 WATCH_SECONDS = 0.5
 MAX_INLINE_CHOICES = 8
+LAST_SAVE_SECONDS = 4.0  # that a stop waits for prefixes to be saved
 
 
 class PagedEngine:
     def __init__(
-        self, family: DecoderFamily, tokenizer: Tokenizer, settings: Settings, metrics: Metrics
+        self,
+        family: DecoderFamily,
+        tokenizer: Tokenizer,
+        settings: Settings,
+        metrics: Metrics,
+        shelves: Sequence[Shelf] = (),
     ) -> None:
         runner = open_runner(family, settings)
         self._stepper = Stepper(runner, family.decoder, settings, metrics)
@@ -56,6 +64,10 @@ class PagedEngine:
         self._requests: dict[Generation, Request] = {}
         self._unsent: dict[Generation, None] = {}
         self._forecasts = Forecasts(self._stepper)
+        self._prefixes: PrefixKeeper | None = None
+        if runner.pool and any(shelf.max_bytes for shelf in shelves) and not family.decoder.pools:
+            command = self._commands.put
+            self._prefixes = PrefixKeeper(family, self._stepper, runner.pool, shelves, command, metrics)
         self._sent_at = 0.0
         self._num_steps = 0
         self._is_stepping = False
@@ -75,9 +87,13 @@ class PagedEngine:
         for generation in generations:
             generation.sequence.keeps_answer = request.answer_recurs
             self._requests[generation] = request
-            self._commands.put(partial(self._stepper.add, generation))
+        if not (self._prefixes and self._prefixes.take(request, generations)):
+            for generation in generations:
+                self._commands.put(partial(self._stepper.add, generation))
 
     def abort(self, request: Request) -> None:
+        if self._prefixes:
+            self._prefixes.forget(request)
         for generation in self._generations.pop(request, ()):
             del self._requests[generation]
             self._commands.put(partial(self._stepper.remove, generation))
@@ -97,6 +113,8 @@ class PagedEngine:
             await self._watch()
         finally:
             sibling.cancel()
+            if self._prefixes and self._prefixes.saver.task:
+                await asyncio.wait([self._prefixes.saver.task], timeout=LAST_SAVE_SECONDS)
             self._commands.put(None)
             await asyncio.to_thread(thread.join)
 
@@ -133,7 +151,7 @@ class PagedEngine:
         try:
             pause: float | None = None
             while self._obey_commands(pause):
-                pause = self._step()
+                pause = self._prefixes.around(self._step) if self._prefixes else self._step()
         except BaseException:
             # The KV pool's state is unknown. The queue finds the job at fault by retrying suspects alone.
             log.critical("the engine failed; exiting", exc_info=True)
@@ -190,6 +208,8 @@ class PagedEngine:
     def _report(self, updates: list[tuple[Generation, Tokens, IntarsiaError | None]]) -> None:
         for generation, tokens, error in updates:
             if request := self._requests.get(generation):
+                if self._prefixes:
+                    self._prefixes.save(request)
                 # Later choices find the first one's blocks, which is no saving to report.
                 cached_tokens = self._generations[request][0].sequence.num_cached_tokens
                 request.on_progress(Progress(tokens, error, cached_tokens, state=generation.state))

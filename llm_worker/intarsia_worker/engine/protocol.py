@@ -45,6 +45,7 @@ class Request:
     shape: AnswerShape | None = None  # if set, each choice's tokens go through an AnswerParser
     own_grammars: Sequence[Constraint] = ()  # if set, each choice copies its own instead of `grammar`
     answer_recurs: bool = False  # a later prompt may well hold this prompt and its answer, token for token
+    stored_at: float | None = None  # when its job was accepted, if its prefix may outlive the worker
 
 
 class Engine(Protocol):

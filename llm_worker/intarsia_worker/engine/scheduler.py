@@ -46,6 +46,7 @@ class Scheduler:
     ) -> None:
         self.sequences: list[Sequence] = []  # by rank
         self.num_preemptions = 0
+        self.num_prompt_tokens = 0  # in the latest step
         self.first_without_room: Sequence | None = None  # in the latest step
         self._pool = pool
         self._states = state_pool and StateSlots(state_pool, block_size)
@@ -84,6 +85,7 @@ class Scheduler:
     def schedule(self, max_prefill_tokens: int) -> list[Chunk]:
         """The next step's chunks: one token for each stream, and prompts in what is left of the budget."""
         self._step += 1
+        self.num_prompt_tokens = 0
         self._promote_starved_background_work()
         without_room: Sequence | None = None
         chunks: list[Chunk] = []
@@ -119,6 +121,7 @@ class Scheduler:
             spare_tokens -= cost
             if not sequence.is_decoding:
                 max_prefill_tokens -= cost
+                self.num_prompt_tokens += cost
                 filling.update(self._keys_added(sequence, begin, end))
             sequence.last_step = self._step
             chunks.append(Chunk(sequence, begin, end, max(0, end - len(sequence.token_ids) + 1)))

@@ -57,7 +57,7 @@ class JobRun:
         self._ended: asyncio.Future[IntarsiaError | None] = asyncio.get_running_loop().create_future()
         self._timeline = Timeline(queue_seconds=lease.age_seconds, backend=services.engine.limits.backend)
         self._loader = PromptLoader(lease, services, self._timeline, may_hold)
-        self._claimed_at = time.monotonic()
+        self._claimed_at, self._accepted_at = time.monotonic(), time.time() - lease.age_seconds
         try:
             self._read_stored()
         except IntarsiaError as error:
@@ -182,6 +182,7 @@ class JobRun:
             shape=None if shape and shape.is_plain else shape,
             own_grammars=given,
             answer_recurs=self.is_live and not given and self._template_keeps_answer(),
+            stored_at=self._accepted_at if self.is_live and not self.job.leaves_no_prefix else None,
         )
         await self._services.engine.add(self._request)
         if self._started is None:

@@ -10,6 +10,7 @@ from intarsia.errors import ConfigError
 from intarsia.tensors import FloatArray, IntArray
 from intarsia_runtime.models.draft_layers import DraftLayers, DraftSpec
 from intarsia_worker.engine.sampler import Draw, Sampled, sample
+from intarsia_worker.runners.pools import Pool
 
 NO_SLOT = -1
 MAX_DRAFTING_SEQUENCES = 8  # with more, a step is bound by compute and a wrong draft is pure cost
@@ -77,6 +78,7 @@ class Runner(ABC):
     can_speculate: bool = True
     draft_spec: DraftSpec | None = None  # of the draft layers that it runs
     spare_blocks = range(0)  # past the pool's end, for `guess` alone
+    pool: Pool | None = None  # if it can be read and written from outside
 
     @abstractmethod
     def logits(self, batch: StepBatch) -> FloatArray:

@@ -51,6 +51,7 @@ class Submission:
         request.CopyFrom(self.job)
         request.ClearField("id")
         request.ClearField("trace_context")
+        request.ClearField("leaves_no_prefix")  # stored fingerprints lack it
         if request.sampling.from_checkpoint or request.sampling.shows_schema:  # stored fingerprints lack them
             request.sampling.ClearField("from_checkpoint")
             request.sampling.ClearField("shows_schema")

@@ -32,6 +32,15 @@ class EngineSettings(BaseModel):
         description="A small model with the same vocabulary, which guesses tokens for the large one to "
         "check. `auto` takes a known one, and `none` takes none.",
     )
+    prefix_disk_mb: float = Field(
+        default=4096, ge=0, description="MiB of long prompts' prefixes in --data-dir; 0 keeps none there."
+    )
+    prefix_shared_mb: float = Field(
+        default=2048, ge=0, description="MiB of prefixes at --cache-url, for other machines; 0 shares none."
+    )
+    prefix_ttl_seconds: int = Field(
+        default=86400, gt=0, description="How long a saved prefix is kept after a request last sent it."
+    )
     pdf_words: bool = Field(
         default=True, description="A chat's prompt holds a PDF's visible words, beside its pages' pictures."
     )

@@ -29,7 +29,7 @@ class StackSettings(BaseModel):
     )
     data_dir: Path = Field(
         default_factory=lambda: user_data_path("intarsia"),
-        description="Where a local stack's Redis keeps its data. Default: the user's data folder.",
+        description="Where prefixes and a local Redis's data are kept. Default: the user's data folder.",
     )
     queue_fsync: Literal["always", "everysec", "no"] = Field(
         default="no",

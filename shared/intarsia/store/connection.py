@@ -19,9 +19,10 @@ _REST_SECONDS = 10  # Redis is left alone this long after a time-out, or every c
 
 
 class CacheConnection:
-    def __init__(self, redis: Redis) -> None:
+    def __init__(self, redis: Redis, consequence: str = "embeddings travel over gRPC") -> None:
         self.redis: Any = redis
         self.clustered = isinstance(self.redis, RedisCluster)
+        self._consequence = consequence
         self._rest_until = self._quiet_until = 0.0
         # Commands wait for a connection here, off the clock: a long line is no sign that Redis hangs.
         connections = MAX_NODE_CONNECTIONS if self.clustered else redis.connection_pool.max_connections
@@ -48,5 +49,5 @@ class CacheConnection:
             if now >= self._quiet_until:
                 self._quiet_until = now + 60
                 cause = str(error)[:200] or "it does not answer"
-                log.warning("the cache Redis failed, so embeddings travel over gRPC: %s", cause)
+                log.warning("the cache Redis failed, so %s: %s", self._consequence, cause)
             return None

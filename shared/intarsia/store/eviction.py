@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from intarsia.settings import Settings
 from intarsia.store.connection import CacheConnection
+from intarsia.store.lent_room import take_back
 from intarsia.store.ranges import RANGE_BYTES, write_draft
 from intarsia.transport.connections import KEY_PREFIX
 
@@ -79,6 +80,8 @@ class Eviction:
     async def put(self, key: str, value: bytes) -> bool:
         """Whether the value was kept."""
         cache, keys, sizes = self._cache, [key, *self._ledger], (len(value), self._budget)
+        if not self._ledger:
+            await take_back(cache, len(value))
         if len(value) <= RANGE_BYTES:
             if not self._ledger:
                 return bool(await cache.attempt(lambda: cache.redis.set(key, value, ex=self._ttl)))

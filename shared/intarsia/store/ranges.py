@@ -21,7 +21,7 @@ return redis.call('EXPIRE', KEYS[1], ARGV[3])
 """
 
 
-async def write_draft(cache: CacheConnection, key: str, value: bytes) -> str | None:
+async def write_draft(cache: CacheConnection, key: str, value: bytes | memoryview) -> str | None:
     """Stores the value under a key that no reader knows, in `key`'s cluster slot. None if it was not kept."""
     draft = f"{KEY_PREFIX}draft:{{{key}}}:{secrets.token_hex(8)}"
     # The end goes first, so that Redis allocates once, and refuses at once what is too long for it.

@@ -55,6 +55,7 @@ class Job(_message.Message):
     TRACE_CONTEXT_FIELD_NUMBER: _builtins.int
     NOTE_FIELD_NUMBER: _builtins.int
     ONLY_COUNTS_FIELD_NUMBER: _builtins.int
+    LEAVES_NO_PREFIX_FIELD_NUMBER: _builtins.int
     format_version: _builtins.int
     """1. A reader refuses a version that it does not know."""
     id: _builtins.str
@@ -64,6 +65,8 @@ class Job(_message.Message):
     """What the producer wants to find when it reads the job again. Workers never read it."""
     only_counts: _builtins.bool
     """Nothing is generated. The log is one `final`, whose usage has the prompt's length."""
+    leaves_no_prefix: _builtins.bool
+    """What the model computes from the prompt stays in the worker's memory, and is never saved."""
     @_builtins.property
     def chat(self) -> Global___Chat: ...
     @_builtins.property
@@ -93,10 +96,11 @@ class Job(_message.Message):
         trace_context: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         note: _builtins.bytes = ...,
         only_counts: _builtins.bool = ...,
+        leaves_no_prefix: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "embedded", b"embedded", "input", b"input", "raw", b"raw", "sampling", b"sampling", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "embedded", b"embedded", "format_version", b"format_version", "id", b"id", "input", b"input", "model", b"model", "note", b"note", "only_counts", b"only_counts", "priority", b"priority", "raw", b"raw", "sampling", b"sampling", "tokens", b"tokens", "trace_context", b"trace_context"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "embedded", b"embedded", "format_version", b"format_version", "id", b"id", "input", b"input", "leaves_no_prefix", b"leaves_no_prefix", "model", b"model", "note", b"note", "only_counts", b"only_counts", "priority", b"priority", "raw", b"raw", "sampling", b"sampling", "tokens", b"tokens", "trace_context", b"trace_context"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_input: _TypeAlias = _typing.Literal["chat", "tokens", "embedded", "raw"]  # noqa: Y015
     _WhichOneofArgType_input: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015

@@ -9,6 +9,7 @@ from starlette.responses import Response
 
 from intarsia.jobs.builder import Submission
 from intarsia.jobs.request_validation import Schema, validate
+from intarsia.prefixes.upkeep import note_deletion
 from intarsia.transport.connections import REDIS_ERRORS
 from intarsia.v1.jobs_pb2 import Event
 from intarsia.wire import ignored_fields
@@ -81,6 +82,7 @@ async def cancel_response(gateway: Gateway, request: Request) -> Response:
 
 async def delete_response(gateway: Gateway, request: Request) -> Response:
     stored = await find_response(gateway.queue, request.path_params["id"], with_output=False)
+    await note_deletion(gateway.redis)
     await gateway.kept_uploads.release(stored.job.id, stored.handles)
     await gateway.queue.delete(stored.job.id)
     return json_response({"id": response_id_of(stored.job.id), "object": "response", "deleted": True})

@@ -29,6 +29,7 @@ from intarsia_worker.runners.native.packing import embed, load_weights
 from intarsia_worker.runners.native.precision import STORED, choose_kv_precision, choose_precision
 from intarsia_worker.runners.native.self_check import self_check
 from intarsia_worker.runners.native.step import Step, page_sizes, refuse_other_shapes
+from intarsia_worker.runners.pools import HostPool
 from intarsia_worker.runners.sizing import size_pool
 
 _LEAST_STRIP_TOKENS = 16
@@ -77,6 +78,7 @@ class NativeRunner(Runner):
             states = allocate((self.num_states, slot_floats), np.float32)
         except OSError:
             raise Hopeless("the KV pool is larger than this machine's memory; lower --kv-cache-mb") from None
+        self.pool = HostPool((library.name, self.kv_type), [pool], states)
         # Last layers that keep no state matter only to the tokens whose logits are wanted.
         count = 1 + max(index for index, layer in enumerate(spec.layers) if layer.mixer.state)
         step, tail = (

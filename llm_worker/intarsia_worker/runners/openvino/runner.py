@@ -8,6 +8,7 @@ import numpy as np
 from intarsia.settings import Settings
 from intarsia.tensors import FloatArray
 from intarsia_runtime.backends import Unsupported
+from intarsia_runtime.cpu import cpu_name
 from intarsia_runtime.models.base import DecoderFamily
 from intarsia_runtime.models.layers import state_floats
 from intarsia_runtime.openvino_runtime import (
@@ -19,6 +20,7 @@ from intarsia_runtime.openvino_runtime import (
 from intarsia_worker.runners.base import Runner, StepBatch
 from intarsia_worker.runners.memory import untouched_zeros
 from intarsia_worker.runners.openvino.sources import ExportedDecoder, OptimumDecoder
+from intarsia_worker.runners.pools import HostPool
 from intarsia_worker.runners.sizing import size_pool
 
 ov = import_openvino()
@@ -65,14 +67,19 @@ class OpenVinoRunner(Runner):
         # Quantised keys share scales across a block, so rejected tokens would leave a mark on accepted ones.
         self.can_speculate = caches[0].get_element_type().is_real()
         self._pool = []  # a request does not keep the arrays alive
+        arrays = []
         for port, block, size in zip(caches, blocks, sizes, strict=True):
             element, shape = port.get_element_type(), ov.Shape([self.num_blocks, *block])
             if on_cpu:
-                tensor = ov.Tensor(untouched_zeros((self.num_blocks * size,), np.uint8), shape, element)
+                arrays.append(untouched_zeros((self.num_blocks, size), np.uint8))
+                tensor = ov.Tensor(arrays[-1].reshape(-1), shape, element)
             else:
                 tensor = core.get_default_context(device).create_tensor(element, shape, {})
             self._pool.append(tensor)
             self._request.set_tensor(port.get_any_name(), tensor)
+        if on_cpu:
+            computed_in = self.compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
+            self.pool = HostPool((ov.get_version(), cpu_name(), computed_in, self.kv_type), arrays)
 
     def logits(self, batch: StepBatch) -> FloatArray:
         embeds = self._source.embed(batch.token_ids)

@@ -18,6 +18,7 @@ from intarsia_worker.runners.sizing import kv_block_bytes, size_pool, state_slot
 from intarsia_worker.runners.torch.attention_choice import AttentionKind, choose_attention
 from intarsia_worker.runners.torch.model import PagedModel, load_decoder
 from intarsia_worker.runners.torch.paging import BLOCK_SIZE
+from intarsia_worker.runners.torch.pool import TorchPool
 from intarsia_worker.runners.torch.portable_attention import PortableAttention
 from intarsia_worker.runners.torch.sampling import sample_on_device
 from intarsia_worker.runners.torch.static_decode import StaticDecode
@@ -58,6 +59,7 @@ class TorchRunner(Runner):
                 self.num_blocks, self.num_states = size_pool(settings, spec, block_bytes, BLOCK_SIZE, spare)
                 # The last block takes the static path's padding.
                 self._model.allocate_pool(self.num_blocks + 1, self.num_states)
+                self.pool = TorchPool(self._model, profile.name)
                 if wants_graphs:
                     self.use_static_decode()
         except torch.OutOfMemoryError:
