@@ -18,7 +18,7 @@ from intarsia.settings import Settings
 
 T = TypeVar("T")
 
-DISK_RESERVE_BYTES = 2 * 2**30  # stay free, since the queue's files may be on the same disk
+DISK_RESERVE_BYTES = 2 * 2**30  # or a tenth of a small disk, stay free: the queue's files may be on it
 _UNFINISHED = ".unfinished"
 _UNFINISHED_SECONDS = 60  # then its writer has died
 
@@ -99,7 +99,8 @@ class PrefixFolder:
     def _make_room(self, num_bytes: int, stamp: float) -> int:
         for folder in (self.path.parent, self.path):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        files, spare = self.files(), shutil.disk_usage(self.path).free - DISK_RESERVE_BYTES
+        files, disk = self.files(), shutil.disk_usage(self.path)
+        spare = disk.free - min(DISK_RESERVE_BYTES, disk.total // 10)
         room = min(self.max_bytes - sum(file.size for file in files), spare)
         for file in files:
             if room >= num_bytes or file.stamp >= stamp:

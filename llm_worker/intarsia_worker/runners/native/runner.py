@@ -78,7 +78,7 @@ class NativeRunner(Runner):
             states = allocate((self.num_states, slot_floats), np.float32)
         except OSError:
             raise Hopeless("the KV pool is larger than this machine's memory; lower --kv-cache-mb") from None
-        self.pool = HostPool((library.name, self.kv_type), [pool], states)
+        self.pool = HostPool((library.name, self.artifact.name, self.kv_type), [pool], states)
         # Last layers that keep no state matter only to the tokens whose logits are wanted.
         count = 1 + max(index for index, layer in enumerate(spec.layers) if layer.mixer.state)
         step, tail = (
