@@ -101,6 +101,11 @@ class Value:
     def at_most(self, ceiling: Operand) -> "Value":
         return (self > ceiling).choose(ceiling, self)
 
+    def pinned(self) -> "Value":
+        """This value, which must fit an x86 vector register, as one that LLVM cannot see through or move."""
+        kind = ir.FunctionType(self.raw.type, [self.raw.type])
+        return Value(self.code, self.code.builder.asm(kind, "", "=x,0", [self.raw], side_effect=True))
+
     def math(self, name: str, *others: Operand) -> "Value":
         """An LLVM intrinsic on floats, such as sqrt or fma."""
         suffix = f"v{self.lanes}f32" if self.lanes else "f32"

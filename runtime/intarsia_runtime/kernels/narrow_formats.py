@@ -6,6 +6,9 @@ They are mixed and cut into blocks like the int8 weights of `formats`. A weight 
 A group's levels lie as [4 columns of 16 outputs, 2 runs of 32 inputs, `bits` vectors]. As in int8, a vector
 has four bytes for each output. The bytes at one place in a run's vectors make a little-endian number, which
 holds eight levels: those of every fourth input.
+
+Six-bit levels lie otherwise, to be unpacked in fewer instructions. Three bytes have a level each in their low
+bits. Their high bits are chosen so that the three, shifted and joined by XOR, give the fourth level.
 """
 
 from collections.abc import Callable, Sequence
@@ -72,6 +75,10 @@ def _pieces(quad: int, bits: int) -> list[tuple[int, int, int]]:
 
 def unpack_quad(word: Callable[[int], Word], quad: int, bits: int) -> Word:
     """Four levels in each 32-bit lane, given a way to get each of the run's words."""
+    if bits == 6:
+        first, own = quad // 4 * 3, quad % 4
+        found = word(first + own) if own < 3 else _fourth([word(first + index) for index in range(3)])
+        return found & 0x3F * _BYTES
     parts = [
         (word(index) >> shift if shift >= 0 else word(index) << -shift) & mask
         for index, shift, mask in _pieces(quad, bits)
@@ -80,7 +87,21 @@ def unpack_quad(word: Callable[[int], Word], quad: int, bits: int) -> Word:
     return levels
 
 
+def _fourth(words: Sequence[Word]) -> Word:
+    return words[0] >> 2 ^ words[1] >> 4 ^ words[2] >> 6
+
+
+def _pack_four(quads: Sequence[Value]) -> list[Value]:
+    words = list(quads[:3])
+    for index in (2, 1, 0):  # each settles two more bits of the fourth, and disturbs only higher ones
+        shift = 2 + 2 * index
+        words[index] |= ((quads[3] ^ _fourth(words)) & (0xC0 >> shift) * _BYTES) << shift
+    return words
+
+
 def _pack_run(quads: Sequence[Value], bits: int) -> list[Value]:
+    if bits == 6:
+        return _pack_four(quads[:4]) + _pack_four(quads[4:])
     words = [quads[0] & 0] * bits
     for index, quad in enumerate(quads):
         for word, shift, mask in _pieces(index, bits):

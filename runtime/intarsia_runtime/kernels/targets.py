@@ -20,8 +20,13 @@ class Target:
     # A product keeps `tile_rows` by `tile_vectors` sums in registers.
     tile_rows: int
     tile_vectors: int
-    # AMD's cores read memory fastest a page at a time, and Intel's several pages side by side.
+    # AMD's cores read memory fastest in long runs, and Intel's several pages side by side (`prefetching`).
     reads_in_order: bool = False
+
+    @property
+    def is_cramped(self) -> bool:
+        """AVX2 alone: a product takes several instructions, and has 16 registers for all of them."""
+        return (self.dot, self.register_bits, self.tile_vectors) == ("madd", 256, 1)
 
     @property
     def has_short_products(self) -> bool:

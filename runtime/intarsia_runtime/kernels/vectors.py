@@ -244,74 +244,48 @@ def dot(sums: Value, weights: Value, inputs: Value) -> Value:
     return _by_register(_signed_dot, inputs, sums, weights ^ -128)
 
 
-class NarrowDot:
-    """Like `dot` over one group, for levels of fewer than 8 bits. `offset` is -128 times the inputs' sum.
+class LevelSums:
+    """Like `dot` over one group, for levels of fewer than 8 bits, a *span* of inputs at a time.
 
-    Call `end_span` after each `span` inputs. Without VNNI, x86 keeps a span's sums in 16 bits, which saves
-    one of its three instructions.
+    Without VNNI, x86 keeps a span's sums `in_pairs` of 16 bits, which saves one of its three instructions.
     """
 
-    def __init__(self, offset: Ints, bits: int) -> None:
-        self._code, self._offset, self._bits = offset.code, offset, bits
-        self._in_pairs = self._code.target.dot == "madd"
-        self.span = GROUP >> bits - 4 if self._in_pairs else GROUP  # 16 pairs of at most 15 * 128, or fewer
-        self._zeros = zeros(self._code).bits_as(*((I16, 2 * LANES) if self._in_pairs else (I32, LANES)))
+    def __init__(self, code: Code) -> None:
+        self.in_pairs = code.target.dot == "madd"
+        self._zeros = zeros(code).bits_as(*((I16, 2 * LANES) if self.in_pairs else (I32, LANES)))
         self._sums = Variable(self._zeros)
-        self._spans: list[Value] = []
+        self.total = zeros(code).bits_as(I32)
 
     def add(self, levels: Value, inputs: Value) -> None:
-        self._sums.value = _add_levels(self._sums.value, levels, inputs)
-
-    def end_span(self) -> None:
-        self._spans.append(widen_pairs(self._sums.value) if self._in_pairs else self._sums.value)
-        self._sums.value = self._zeros
-
-    def result(self) -> Value:
-        offset = self._offset.vector(lanes=1).lane(0).splat() >> 8 - self._bits
-        return reduce(Value.__add__, self._spans, offset)
-
-
-class SteppedDot:
-    """Like `NarrowDot`, for plain records (see `kept_formats`). Each span's sum is multiplied by a step."""
-
-    def __init__(self, code: Code, bits: int) -> None:
-        self._in_pairs = code.target.dot == "madd"
-        self.span = 32 >> bits - 4 if self._in_pairs else 32  # 16 products of at most 15 * 127, or fewer
-        self._zeros = zeros(code).bits_as(*((I16, 2 * LANES) if self._in_pairs else (I32, LANES)))
-        self._sums = Variable(self._zeros)
-        self._spans: list[Value] = []
-
-    @staticmethod
-    def factor(steps: Value, run: int) -> Value:
-        """What `end_span` takes, from the steps of two runs in each lane's two 16-bit halves."""
-        if steps.code.target.dot == "madd":
-            return steps.pick([lane // 2 * 2 + run for lane in range(2 * LANES)])
-        return (steps.bits_as(I32) >> 16 * run & 0xFFFF).bits_as(I16, 2 * LANES)
-
-    def add(self, levels: Value, inputs: Value) -> None:
-        self._sums.value = _add_levels(self._sums.value, levels, inputs)
-
-    def end_span(self, factor: Value) -> None:
-        sums, code = self._sums.value, factor.code
-        if self._in_pairs:
-            bits = code.target.register_bits
-            name, kind = _MADD_INTRINSICS[bits][1], code.constants(I32, [0] * (bits // 32)).raw.type
-            self._spans.append(_by_register(lambda x, y, _: code.call(name, kind, x, y), sums, sums, factor))
+        sums = self._sums.value
+        if self.in_pairs:
+            self._sums.value = pinned(sums + byte_pairs(levels, inputs))
+        elif sums.code.target.dot == "vnni":
+            self._sums.value = dot(sums, levels, inputs)
         else:
-            self._spans.append(sums * factor.bits_as(I32))
-        self._sums.value = self._zeros
+            self._sums.value = _by_register(_signed_dot, inputs, sums, levels)
 
-    def result(self, offsets: Value, run_sums: Value) -> Value:
-        return dot_pairs(reduce(Value.__add__, self._spans), offsets, run_sums.bits_as(I16, 2 * LANES))
+    def take(self) -> Value:
+        """The span's sums. The next starts from zero."""
+        sums, self._sums.value = self._sums.value, self._zeros
+        return sums
+
+    def keep(self, sums: Value) -> None:
+        self.total = pinned(self.total + sums)
 
 
-def _add_levels(sums: Value, levels: Value, inputs: Value) -> Value:
-    """Without VNNI, x86's sums are of 16 bits."""
-    if sums.code.target.dot == "madd":
-        return sums + byte_pairs(levels, inputs)
-    if sums.code.target.dot == "vnni":
-        return dot(sums, levels, inputs)
-    return _by_register(_signed_dot, inputs, sums, levels)
+def pinned(vector: Value) -> Value:
+    """Computed here and not later. With few registers, LLVM would regroup unrolled sums and spill them."""
+    if not vector.code.target.is_cramped:
+        return vector
+    return _by_register(lambda part, _: part.pinned(), vector, vector)
+
+
+def scale_pairs(pairs: Value, factors: Value) -> Value:
+    """On x86: each 32-bit lane is the sum of its two `pairs` times its two `factors`."""
+    code, bits = pairs.code, pairs.code.target.register_bits
+    name, kind = _MADD_INTRINSICS[bits][1], code.constants(I32, [0] * (bits // 32)).raw.type
+    return _by_register(lambda x, y, _: code.call(name, kind, x, y), pairs, pairs, factors)
 
 
 def dot_pairs(sums: Value, shorts: Value, factors: Value) -> Value:

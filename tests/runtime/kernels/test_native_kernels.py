@@ -149,7 +149,7 @@ def test_an_int8_product_is_finished_alike_for_any_number_of_rows(library, finis
         Finish.SWIGLU: x[:, :GROUP] * sigmoid(x[:, :GROUP]) * x[:, GROUP:],
         Finish.GEGLU: (x * sigmoid(1.5958 * (x + 0.044715 * x**3)))[:, :GROUP] * x[:, GROUP:],
     }[finish]
-    for count in (128, 1, 17, 47, 48, 49, 50, 95):
+    for count in (128, 1, 2, 3, 4, 6, 17, 47, 48, 49, 50, 95):
         program, out = Program(library), np.ones((count, 2 * GROUP), np.float32)
         if finish > Finish.ADD:
             out = np.zeros((expected.shape[1] // GROUP, count, RECORD_BYTES), np.int8)
