@@ -8,6 +8,7 @@ from benchmarks.serving.results import Results
 COLD_FLOOR_FACTOR = 1.35
 DECODE_CEILING_SHARE = 0.5
 IDLE_PERCENT = 2.0
+SEEN_PREFIX_FACTOR = 10
 # Servers that count prompts further apart than this were not given the same tiles.
 PROMPT_TOKEN_TOLERANCE = 1.25
 
@@ -40,6 +41,8 @@ ROWS = (
     Row("large-decode-long", "tokens/s", higher_is_better=True, lead=1.5),
     Row("large-decode-8", "tokens/s", higher_is_better=True, lead=3),
     Row("large-memory", "GB", lead=1.43),  # 0.7 of the peer's
+    Row("large-prefix-new", "s"),
+    Row("large-prefix", "s"),
     Row("hybrid-photo", "s", lead=2),
     Row("hybrid-again", "s", lead=5),
     Row("hybrid-decode-1", "tokens/s", higher_is_better=True, lead=1.2),
@@ -121,6 +124,9 @@ def check_limits(results: Results) -> list[Check]:
                 share > DECODE_CEILING_SHARE,
             )
         )
+    if (seen := subject.median("large-prefix")) and (new := subject.median("large-prefix-new")):
+        measured, met = f"{new / seen:.1f}x as soon as a new one", new / seen >= SEEN_PREFIX_FACTOR
+        checks.append(Check("large-prefix", measured, f"{SEEN_PREFIX_FACTOR}x", met))
     if (idle := subject.median("idle")) is not None:
         checks.append(
             Check("idle", f"{idle:.1f}% of a core", f"under {IDLE_PERCENT:g}%", idle < IDLE_PERCENT)

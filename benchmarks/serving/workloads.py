@@ -44,6 +44,7 @@ PAGE_CONCURRENCY = 8
 LARGE_PHOTO_SIZE = (1024, 768)
 LARGE_PREFILL_TOKENS = 4000
 LARGE_CONTEXT_TOKENS = 8000
+FIRST_PREFIX_SEED = 1000  # apart from those of large-prefill
 HOT = 1.0  # random weights repeat themselves when greedy, and drafts would then be accepted
 ACCURACY_TOKENS = 20
 IDLE_SETTLE_S = 2.0
@@ -309,6 +310,20 @@ async def large_memory(trial: Trial, _round_index: int) -> None:
     trial.result.add("large-memory", trial.tree.pss_bytes() / 1e9)
 
 
+async def large_prefix(trial: Trial, round_index: int) -> None:
+    """Also yields a sample of `large-prefix-new`: the first question about the text, before the restart."""
+    text = long_text(LARGE_PREFILL_TOKENS, FIRST_PREFIX_SEED + round_index)
+    new, seen = (
+        trial.server.body(f"{text}\n\n{writing_prompt(number)}", None, SHORT_TOKENS, temperature=HOT)
+        for number in range(2)
+    )
+    tree = trial.tree
+    trial.result.add("large-prefix-new", (await trial.server.send(new)).first_token_s)
+    tree.stop()
+    await trial.server.start()
+    trial.result.add("large-prefix", (await trial.server.send(seen)).first_token_s)
+
+
 async def accuracy(trial: Trial, _round_index: int) -> None:
     # One at a time: in a batch, rounding and so the answer may depend on the neighbours.
     texts = trial.result.answers["accuracy"] = []
@@ -361,6 +376,7 @@ WORKLOADS = {
     "large-decode-8": Workload(partial(decode, 8, prefix="large-", temperature=HOT)),
     "large-decode-long": Workload(large_decode_long),
     "large-memory": Workload(large_memory, once=True),
+    "large-prefix": Workload(large_prefix),
     "hybrid-photo": Workload(hybrid_photo),
     "hybrid-decode-1": Workload(partial(decode, 1, prefix="hybrid-", temperature=HOT)),
     "hybrid-decode-8": Workload(partial(decode, 8, prefix="hybrid-", temperature=HOT)),
