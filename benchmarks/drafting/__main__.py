@@ -85,7 +85,8 @@ async def main():
         "MODEL": options.model,
         "CORES": str(allowed_cores()),
     }
-    async with aiohttp.ClientSession() as session:
+    # A server may close a connection that idles through the turns of the others.
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True)) as session:
         with ExitStack() as stack:
             servers = []
             for name in options.servers:

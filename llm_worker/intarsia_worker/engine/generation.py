@@ -141,7 +141,7 @@ class Generation:
             repetition_penalty=penalties.repetition,
             bias_ids=bias_ids if len(bias_ids) else None,
             bias_values=bias_values,
-            allowed=grammar.masks([])[0] if grammar else None,
+            allowed=grammar.mask() if grammar else None,
             temperature=sampling.temperature,
             top_k=sampling.top_k,
             top_p=sampling.top_p if sampling.HasField("top_p") else 1.0,

@@ -29,20 +29,12 @@ class GivenAnswer:
     def is_complete(self) -> bool:
         return not self.steps
 
-    def masks(self, draft: Sequence[int]) -> list[IntArray]:
-        masks = [self._mask(self.steps[0])]
-        for token_id, allowed, following in zip(draft, self.steps, self.steps[1:], strict=False):
-            if token_id not in allowed:
-                break
-            masks.append(self._mask(following))
-        return masks
-
     def accept(self, token_id: int) -> None:
         self.steps = self.steps[1:]
 
-    def _mask(self, token_ids: Sequence[int]) -> IntArray:
+    def mask(self) -> IntArray:
         mask = np.zeros(-(-self.vocab_size // 32), np.uint32)
-        for token_id in token_ids:
+        for token_id in self.steps[0]:
             mask[token_id // 32] |= 1 << token_id % 32
         return mask.view(np.int32)
 

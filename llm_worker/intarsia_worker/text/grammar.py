@@ -1,7 +1,7 @@
 """Holds an answer to a JSON Schema or a Lark grammar, with llguidance."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from functools import lru_cache
 from typing import Protocol, Self
 
@@ -29,7 +29,7 @@ class Constraint(Protocol):
     @property
     def is_complete(self) -> bool: ...
 
-    def masks(self, draft: Sequence[int]) -> list[IntArray]: ...
+    def mask(self) -> IntArray: ...
 
     def accept(self, token_id: int) -> None: ...
 
@@ -63,7 +63,7 @@ class Grammar:
     @classmethod
     def from_source(cls, source: str, tokenizer: LLTokenizer, param: str) -> Self:
         grammar = cls(LLMatcher(tokenizer, source, log_level=0, limits=_LIMITS), param, source)
-        grammar.masks([])  # some faults show only with the first mask
+        grammar.mask()  # some faults show only with the first mask
         return grammar
 
     def copy(self) -> "Grammar":
@@ -73,23 +73,13 @@ class Grammar:
     def is_complete(self) -> bool:
         return self._matcher.is_stopped()
 
-    def masks(self, draft: Sequence[int]) -> list[IntArray]:
-        """The tokens allowed now, and after each drafted token for as long as the draft is allowed."""
-        masks = [self._mask(self._matcher)]
-        ahead = self._matcher.deep_copy() if draft else self._matcher
-        for token_id in draft:
-            if not masks[-1][token_id // 32] >> (token_id % 32) & 1:
-                break
-            if not ahead.consume_token(token_id) or ahead.is_stopped():
-                break
-            masks.append(self._mask(ahead))
-        return masks
-
     def accept(self, token_id: int) -> None:
         if not self._matcher.consume_token(token_id):
             raise _unusable(self._matcher.get_error(), self._param)
 
-    def _mask(self, matcher: LLMatcher) -> IntArray:
+    def mask(self) -> IntArray:
+        """The tokens allowed now."""
+        matcher = self._matcher
         mask = matcher.compute_bitmask()
         if len(matcher.compute_ff_bytes()) > MAX_FORCED_BYTES:
             raise _unusable(

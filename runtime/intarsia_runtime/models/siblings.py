@@ -21,17 +21,14 @@ class Sibling:
     families: tuple[str, ...]
 
 
+_SMOL = {"<|im_start|>": 1, "<|im_end|>": 2, "<repo_name>": 3}, range(49152, 49281)
 _QWEN = {"<|endoftext|>": 151643, "<|im_start|>": 151644}, range(151646, 152065)
 SIBLINGS = (
-    Sibling(
-        "HuggingFaceTB/SmolLM2-135M-Instruct",
-        135_000_000,
-        {"<|im_start|>": 1, "<|im_end|>": 2, "<repo_name>": 3},
-        range(49152, 49281),
-        ("llama",),
-    ),
-    Sibling("Qwen/Qwen2.5-0.5B-Instruct", 494_000_000, *_QWEN, ("qwen2",)),
-    Sibling("Qwen/Qwen3-0.6B", 596_000_000, *_QWEN, ("qwen3",)),
+    Sibling("HuggingFaceTB/SmolLM2-135M-Instruct", 135_000_000, *_SMOL, ("llama",)),
+    # Even without the picture, it guesses a larger SmolVLM's words better than the text model does.
+    Sibling("HuggingFaceTB/SmolVLM-256M-Instruct", 163_000_000, *_SMOL, ("idefics3",)),
+    Sibling("Qwen/Qwen2.5-0.5B-Instruct", 494_000_000, *_QWEN, ("qwen2", "qwen2_vl", "qwen2_5_vl")),
+    Sibling("Qwen/Qwen3-0.6B", 596_000_000, *_QWEN, ("qwen3", "qwen3_vl")),
 )
 
 # By the width of the Gemma 4 that each was trained with. They cost so little that even a mixture may gain.

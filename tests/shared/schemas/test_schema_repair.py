@@ -60,7 +60,7 @@ def random_answers(start, count=12):
     for seed in range(count):
         seeded, grammar, answer = random.Random(seed), start.copy(), bytearray()
         while not grammar.is_complete:
-            bits = np.unpackbits(grammar.masks([])[0].view(np.uint8), bitorder="little")
+            bits = np.unpackbits(grammar.mask().view(np.uint8), bitorder="little")
             allowed = np.flatnonzero(bits[:127]).tolist()
             closers = [byte for byte in CLOSERS if byte in allowed]
             answer.append(seeded.choice(closers if closers and seeded.random() < 0.3 else allowed))

@@ -13,6 +13,7 @@ from intarsia.v1.jobs_pb2 import Sampling
 from intarsia_runtime.kernels.targets import host_targets
 from intarsia_runtime.models import load_family
 from intarsia_runtime.tokenizers import load_tokenizer
+from intarsia_worker.engine.drafting.choice import drafter_settings, open_small_model
 from intarsia_worker.engine.generation import Generation
 from intarsia_worker.engine.prompt import Prompt
 from intarsia_worker.engine.sequence import Slot
@@ -168,6 +169,15 @@ def test_speculation_gives_the_same_answer(bench, sampling):
     expected, engine = alone(bench, [0], **sampling, **options), bench.engine(speculative_tokens=4)
     assert_same(run(engine, bench.generation(**sampling, **options)), expected)
     assert engine.num_steps < len(expected[0].token_ids)
+
+
+@needs_kernels
+def test_a_draft_model_serves_any_back_end(bench):
+    options, engine = SAMPLINGS["seeded"], bench.engine(speculative_tokens=4)
+    small = drafter_settings(load_settings(threads=1), "twin")
+    engine.planner.model = drafter = open_small_model(bench.family, bench.family, small)
+    assert_same(run(engine, bench.generation(**options)), alone(bench, [0], **options))
+    assert any(lane.held for lane in drafter._free)
 
 
 def test_a_replayed_answer_goes_on_as_it_would_have(bench, sampling):

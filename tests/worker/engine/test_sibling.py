@@ -32,6 +32,8 @@ QWEN = {"<|endoftext|>": 151643, "<|im_start|>": 151644}
         ("llama", SMOL, (49152, 2048, 8192, 24, 32, 32), "HuggingFaceTB/SmolLM2-135M-Instruct"),  # 1.7B
         ("llama", SMOL, (49152, 960, 2560, 32, 15, 5), None),  # 360M
         ("llama", {"<|endoftext|>": 0}, (49152, 2048, 8192, 24, 32, 32), None),
+        ("idefics3", SMOL, (49280, 2048, 8192, 24, 32, 32), "HuggingFaceTB/SmolVLM-256M-Instruct"),  # 2.2B
+        ("idefics3", SMOL, (49280, 960, 2560, 32, 15, 5), None),  # 500M
         ("qwen2", QWEN, (152064, 3584, 18944, 28, 28, 4), "Qwen/Qwen2.5-0.5B-Instruct"),  # 7B
         ("qwen3", QWEN, (151936, 4096, 12288, 36, 32, 8), "Qwen/Qwen3-0.6B"),  # 8B
         ("qwen3", QWEN, (151936, 2560, 9728, 36, 32, 8), None),  # 4B

@@ -103,4 +103,4 @@ def folded(events):
 
 
 def allowed_ids(grammar):
-    return np.flatnonzero(np.unpackbits(grammar.masks([])[0].view(np.uint8), bitorder="little"))
+    return np.flatnonzero(np.unpackbits(grammar.mask().view(np.uint8), bitorder="little"))
