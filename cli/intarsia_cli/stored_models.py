@@ -15,7 +15,7 @@ from intarsia_runtime.checkpoints.checkpoint import Checkpoint, fingerprinted_fo
 from intarsia_runtime.checkpoints.gguf import ollama
 from intarsia_runtime.checkpoints.gguf.finding import repository_of
 from intarsia_runtime.checkpoints.gguf.source import all_parts
-from intarsia_runtime.models import FAMILIES
+from intarsia_runtime.model_types import FAMILIES
 from intarsia_stack.models_in_use import models_in_use
 
 

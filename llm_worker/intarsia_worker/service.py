@@ -20,7 +20,6 @@ from intarsia.transport.fleet import Announcer, process_id
 from intarsia.transport.vision_pool import VisionPool
 from intarsia.v1.fleet_pb2 import ModelFacts
 from intarsia_runtime.models import load_with_decoder
-from intarsia_runtime.models.last_token import LastTokenFamily
 from intarsia_runtime.tokenizers import load_tokenizer
 from intarsia_worker.engine.paged import PagedEngine
 from intarsia_worker.engine.protocol import Engine
@@ -59,7 +58,7 @@ async def serve(settings: Settings) -> None:
         consumer = JobConsumer(queue, settings, process_id("worker"))
         fingerprint = family.checkpoint.tower_fingerprint if family.sees_images else ""
         longest = engine.limits.max_model_len - 1
-        embedder = InputRenderer(family, tokenizer, longest) if isinstance(family, LastTokenFamily) else None
+        embedder = InputRenderer(family, tokenizer, longest) if family.decoder.pools else None
         services = Services(
             settings=settings,
             family=family,

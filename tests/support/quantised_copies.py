@@ -104,6 +104,12 @@ def quantised_copy(original, folder, quantise, **options):
     tensors = {
         name: tensor for path in original.glob("*.safetensors") for name, tensor in load_file(path).items()
     }
+    for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        root, _, last = name.rpartition(".")  # quantisers take a stack of experts apart
+        kinds, stack = last.split("_")[:-1], tensors.pop(name)
+        for index, matrix in enumerate(stack):
+            for kind, rows in zip(kinds, matrix.chunk(len(kinds)), strict=True):
+                tensors[f"{root}.{index}.{kind}_proj.weight"] = rows.clone()
     stored, expected = dict(tensors), {}
     for name in tensors:
         if ".layers." in name and "vision" not in name and name.endswith("_proj.weight"):

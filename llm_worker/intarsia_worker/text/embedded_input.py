@@ -5,7 +5,7 @@ from itertools import takewhile
 from intarsia.errors import InvalidRequest
 from intarsia.v1.common_pb2 import ImageSource
 from intarsia.v1.jobs_pb2 import Chat, EmbeddedInput, Message, Part
-from intarsia_runtime.models.last_token import LastTokenFamily
+from intarsia_runtime.models.base import DecoderFamily
 from intarsia_runtime.tokenizers.base import Tokenizer
 from intarsia_runtime.tokenizers.for_embedders import MOST_CHARACTERS_PER_TOKEN, Frame, too_long
 from intarsia_worker.text.counting import SLICE_CHARACTERS
@@ -13,7 +13,12 @@ from intarsia_worker.text.renderer import PromptRenderer
 
 
 class InputRenderer:
-    def __init__(self, family: LastTokenFamily, tokenizer: Tokenizer, max_tokens: int) -> None:
+    def __init__(self, family: DecoderFamily, tokenizer: Tokenizer, max_tokens: int) -> None:
+        from intarsia_runtime.models.last_token import (
+            LastTokenFamily,  # a chat model's start needs none of it
+        )
+
+        assert isinstance(family, LastTokenFamily)
         self.family, self.max_tokens = family, min(max_tokens, family.rules.max_tokens)
         self._tokenizer, self._renderer = tokenizer, PromptRenderer(family, tokenizer)
         self._before, self._after = Frame(tokenizer.backend.encode("a")).edges

@@ -20,13 +20,12 @@ from intarsia_runtime.checkpoints.checkpoint import (
     read_json,
 )
 from intarsia_runtime.checkpoints.peek import has_decoder, listed_modules, sees_images
+from intarsia_runtime.model_types import POOLED_FAMILIES
 from intarsia_runtime.steps import step, taking_turns
 
 QUIET_SECONDS = 15  # before a hub that is slow to answer is mentioned
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SNAPSHOT = re.compile(r"(.*)/models--([^/]+)/snapshots/([0-9a-f]{40})/(.+)")
-# The decoders that can be embedders. Others skip the look at the hub's file list, which is slow to import.
-_MAY_POOL = ("qwen3", "qwen3_vl")
 _SMALL_FILES = (
     "config.json",
     "adapter_config.json",
@@ -218,7 +217,8 @@ def _lacks_module_list(folder: Path, config: dict[str, Any]) -> bool:
     is_reranker = "ForSequenceClassification" in str(config.get("architectures"))
     if path.exists() or is_reranker or (sees_images(config) and not has_decoder(config)):
         return False
-    return not has_decoder(config) or (config.get("model_type") in _MAY_POOL and bool(unfetched_from(path)))
+    may_pool = config.get("model_type") in POOLED_FAMILIES  # others skip the hub's file list, which is slow
+    return not has_decoder(config) or (may_pool and bool(unfetched_from(path)))
 
 
 def _is_complete(folder: Path) -> bool:

@@ -8,9 +8,8 @@ from typing import Any
 
 from intarsia.errors import ConfigError
 from intarsia.settings.model import ModelSettings
+from intarsia_runtime.model_types import WITHOUT_DECODER
 
-# By `model_type`. These have no decoder.
-_WITH_TEXT_TOWER = ("siglip", "clip", "bert", "roberta", "xlm-roberta")
 _GGUF = "intarsia_runtime.checkpoints.gguf.finding"  # it builds on this module, and few starts need it
 
 
@@ -24,7 +23,7 @@ def has_tower(config: dict[str, Any]) -> bool:
 
 
 def has_decoder(config: dict[str, Any]) -> bool:
-    return config.get("model_type") not in _WITH_TEXT_TOWER
+    return config.get("model_type") not in WITHOUT_DECODER
 
 
 def listed_modules(folder: Path) -> list[tuple[str, Path]]:

@@ -23,7 +23,7 @@ _PART = re.compile(
 )
 # These say how other programs may round activations. The weights do not depend on them.
 _FOR_ACTIVATIONS = re.compile(r".*[._](input|output|activation|q|k|v|kv|prob)_(scale|zero_point)")
-_SPARE_BIAS = re.compile(r".*layers\.\d+\.(self_attn\.o|mlp\.(gate|up|down))_proj\.bias")
+_SPARE_BIAS = re.compile(r"(?!.*vision).*layers\.\d+\..*\.bias")
 _SCALED = [{"weight", "scale"}, {"weight", "scale_inv"}]
 _PACKED = {"qweight", "qzeros", "scales"}
 _ROLES = {

@@ -19,7 +19,7 @@ from transformers import AutoConfig
 from intarsia.errors import ConfigError
 from intarsia.settings.model import ModelSettings
 from intarsia_runtime.checkpoints.checkpoint import Checkpoint
-from intarsia_runtime.models import FAMILIES as MODEL_TYPES
+from intarsia_runtime.model_types import FAMILIES as MODEL_TYPES
 from intarsia_runtime.models import load_family
 from intarsia_runtime.models.tower import build_tower
 from testbed.tiny_models import FAMILIES, parts, tiny_checkpoint

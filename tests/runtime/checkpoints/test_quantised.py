@@ -1,6 +1,7 @@
 """Quantised checkpoints are read as their own libraries read them."""
 
 import json
+import shutil
 from functools import partial
 
 import numpy as np
@@ -11,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from intarsia.errors import ConfigError
 from intarsia_runtime.checkpoints.checkpoint import Rounding
 from intarsia_runtime.checkpoints.decoder_weights import weight_parts
+from intarsia_worker.runners.native.precision import stored_bits
 from testbed.tiny_models import tiny_checkpoint
 from tests.runtime.models.helpers import open_model, tiny_family
 from tests.support.quantised_copies import awq, compressed, fp8, gptq, quantised_copy
@@ -45,6 +47,49 @@ def test_matrices_are_what_the_formats_library_reads(form, tmp_path):
     assert family.checkpoint.roundings == dict.fromkeys(expected, rounding)
     assert family.checkpoint.count_parameters() == original.checkpoint.count_parameters()
     assert [name for name, _ in family.checkpoint.tensors(next(iter(expected)))] == [next(iter(expected))]
+
+
+@pytest.mark.parametrize(
+    ("name", "quantise"),
+    [
+        ("qwen3_moe", partial(awq, group_size=32)),
+        ("qwen3_5_moe", gptq),
+        ("gemma3", partial(awq, group_size=32)),
+        ("gemma4_moe", partial(compressed, num_bits=4, group_size=32)),
+    ],
+)
+def test_a_mixture_or_a_model_with_a_tower_keeps_its_levels(name, quantise, tmp_path):
+    expected = quantised_copy(tiny_checkpoint(name), tmp_path / "model", quantise)
+    family, original = open_model(tmp_path / "model"), tiny_family(name)
+    found = dict(family.checkpoint.tensors())
+    for part, tensor in expected.items():
+        np.testing.assert_allclose(found[part], tensor, atol=1e-6, err_msg=part)
+    assert family.decoder == original.decoder and list(weight_parts(family))
+    _, kept = stored_bits(family.decoder, family.decoder_roundings())
+    assert kept >= {"1.qkv", "1.out", "1.gate_up" if name == "gemma3" else "1.experts.gate_up"}
+
+
+def test_qwen3_vls_stacked_experts_in_fp8(tmp_path):
+    """As Qwen publishes them: [experts, inputs, outputs], with a scale for each block."""
+    folder = shutil.copytree(
+        tiny_checkpoint("qwen3_vl_moe"), tmp_path / "m", ignore=shutil.ignore_patterns("model*")
+    )
+    tensors, expected = {}, {}
+    for shard in tiny_checkpoint("qwen3_vl_moe").glob("*.safetensors"):
+        tensors |= load_file(shard)
+    for name in [name for name in tensors if ".experts." in name]:
+        configs, parts, read = zip(*(fp8(each.float(), (32, 32)) for each in tensors[name]), strict=True)
+        for role in ("weight", "weight_scale_inv"):
+            tensors[name + role.removeprefix("weight")] = torch.stack([each[role] for each in parts])
+        expected[name] = torch.stack(read).numpy()
+    save_file(tensors, folder / "model.safetensors")
+    whole = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(whole | {"quantization_config": configs[0]}))
+    family = open_model(folder)
+    found = dict(family.checkpoint.tensors())
+    assert expected and list(weight_parts(family))
+    for name, tensor in expected.items():
+        np.testing.assert_allclose(found[name], tensor, atol=1e-6, err_msg=name)
 
 
 UP = "model.layers.1.mlp.up_proj"

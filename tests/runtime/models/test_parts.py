@@ -17,7 +17,8 @@ import intarsia_worker.service
 from intarsia.errors import ConfigError, InvalidRequest
 from intarsia.tensors import array_from_tensor
 from intarsia.v1.vision_pb2 import InfoRequest, ResolveRequest
-from intarsia_runtime.models import FAMILIES, load_family, model_fingerprint
+from intarsia_runtime.model_types import FAMILIES
+from intarsia_runtime.models import load_family, model_fingerprint
 from intarsia_runtime.models.base import ImagePlan, PiecePlan, Resize, TowerFamily
 from intarsia_runtime.models.tower_layers import Merger, Patches, TowerSpec, linear, mlp
 from intarsia_runtime.tokenizers import load_tokenizer

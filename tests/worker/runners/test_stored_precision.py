@@ -32,8 +32,17 @@ def test_levels_are_kept_where_they_can_be_and_other_matrices_get_more_bits():
     assert others == {"0.qkv": 7, "0.down": 5, "1.gate_up": 8, "head": 6, "embedding": 6}
 
 
+def test_a_finer_shared_expert_does_not_widen_the_others():
+    spec = tiny_family("qwen3_5_moe").decoder
+    parts = (part for weight in weights_of(spec).values() for part in weight.parts)
+    bits, kept = stored_bits(spec, {part: Rounding(4, True) for part in parts if ".experts." in part})
+    assert {name: bits[name] for name in kept} == {
+        f"{layer}.experts.{name}": 4 for layer in (0, 1) for name in ("gate_up", "down")
+    }
+
+
 @needs_kernels
-@pytest.mark.parametrize("name", ["qwen2", "qwen3_5_moe"])
+@pytest.mark.parametrize("name", ["qwen2", "qwen3_5_moe", "gemma4"])
 def test_it_is_far_nearer_to_the_files_weights_than_rounding_them_again(name, tmp_path):
     def driver(backend, precision):
         settings = load_settings(

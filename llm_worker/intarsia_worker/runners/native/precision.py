@@ -79,12 +79,13 @@ def stored_bits(spec: DecoderSpec, roundings: Mapping[str, Rounding]) -> tuple[d
     """As `matrix_bits`, for a quantised checkpoint, and which of the matrices keep its levels.
 
     Any other is rounded again with two more bits than its finest part has, or with one more if that has six.
+    A shared expert is rounded as the others are: files keep it finer, but it must not widen hundreds of them.
     """
     weights, bits, kept = weights_of(spec), {}, set()
     weights.setdefault("head", weights["embedding"])
     for name in [*_matrix_sizes(spec), *["embedding"] * (not spec.tied_head)]:
         weight = weights[name]
-        parts = [roundings.get(part, Rounding(8)) for part in weight.parts]
+        parts = [roundings.get(part, Rounding(8)) for part in weight.parts if ".shared_expert." not in part]
         finest = max(part.bits for part in parts)
         # Rows are read back from the tables, and padding a head would cut across the runs of levels.
         may_keep = name not in ("embedding", "head") and not (weight.head_axis and weight.head_size % GROUP)
