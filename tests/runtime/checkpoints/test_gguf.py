@@ -179,6 +179,16 @@ def test_among_many_projectors_a_model_takes_only_its_own(tmp_path, open_model):
     assert by_likeness(names, "Qwen3-VL-2B-Thinking-Q8_0.gguf") == names[::-1]
 
 
+def test_a_projector_that_fits_but_has_another_models_name_is_pointed_out(tmp_path, open_model, caplog):
+    model = shutil.copy(tiny_gguf("idefics3"), tmp_path / "granite-docling-Q4_K_M.gguf")
+    projector = tiny_gguf("idefics3").with_name("mmproj-F32.gguf")
+    shutil.copy(projector, tmp_path / "mmproj-SmolVLM-Q8_0.gguf")
+    assert open_model(model).sees_images and "mmproj-SmolVLM-Q8_0.gguf, which fits it but" in caplog.text
+    caplog.clear()
+    shutil.copy(projector, tmp_path / "mmproj-model-f16.gguf")
+    assert open_model(model).sees_images and not caplog.text
+
+
 @pytest.mark.parametrize(
     ("metadata", "tensor", "message"),
     [

@@ -8,7 +8,15 @@ from typing import Any
 from intarsia.errors import ConfigError
 from intarsia_runtime.checkpoints.gguf.decoders import take_tensors, text_config
 from intarsia_runtime.checkpoints.gguf.reader import GgufFile
-from intarsia_runtime.checkpoints.gguf.source import INDEX_FILE, NOTES_FILE, REFUSAL_FILE, Modelfile, Source
+from intarsia_runtime.checkpoints.gguf.source import (
+    INDEX_FILE,
+    NOTES_FILE,
+    REFUSAL_FILE,
+    Modelfile,
+    Source,
+    is_projector,
+    name_words,
+)
 from intarsia_runtime.checkpoints.gguf.templates import format_name, format_template, with_system
 from intarsia_runtime.checkpoints.gguf.towers import Tower, kind_of, may_have_tower, misfit, take_tower
 from intarsia_runtime.checkpoints.gguf.vocabulary import Vocabulary
@@ -101,6 +109,10 @@ def _find_tower(
         if not (reason := misfit(projector, model.architecture, config["hidden_size"], ids)):
             tower = take_tower(projector, model.architecture, ids)
             _refuse_left_over(projector)
+            if is_projector(path.name) and name_words(path.name) - name_words(source.parts[0].name):
+                warnings.append(
+                    f"sees images through {path.name}, which fits it but is named for another model"
+                )
             return tower
         reasons.append(f"{path.name} {reason}")
     if "<fake_token_around_image>" in ids or (is_broken and may_have_tower(model.architecture)):

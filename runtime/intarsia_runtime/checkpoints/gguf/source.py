@@ -79,14 +79,17 @@ def all_parts(name: str) -> list[str]:
     return [f"{split[1]}-{part:05}-of-{split[2]}{name[-5:]}" for part in range(1, int(split[2]) + 1)]
 
 
+def name_words(name: str) -> set[str]:
+    """Those of a file's name that tell which model it is of."""
+    words = re.findall(r"[a-z0-9]+", _PRECISION.sub("", name).lower())
+    return set(words) - {"mmproj", "model", "gguf"}
+
+
 def by_likeness(projectors: Iterable[str], model: str) -> list[str]:
     """Those whose names have the fewest words that the model's lacks come first, then those in 16 bits."""
 
-    def words(name: str) -> set[str]:
-        return set(re.findall(r"[a-z0-9]+", _PRECISION.sub("", name).lower())) - {"mmproj", "model", "gguf"}
-
     def distance(name: str) -> tuple[int, int, bool, str]:
-        own, wanted = words(name), words(model)
+        own, wanted = name_words(name), name_words(model)
         return len(own - wanted), len(wanted - own), "f16" not in name.lower(), name
 
     return sorted(projectors, key=distance)
