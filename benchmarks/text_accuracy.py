@@ -1,6 +1,6 @@
 """How far the native decoder is from fp32 on text, measured as llama.cpp measures its own formats.
 
-python -m benchmarks.text_accuracy BASE ... --model ID [--precision int8|int4] [--kv-precision f16|u8]
+python -m benchmarks.text_accuracy BASE ... --model ID [--precision int8|int6|int4] [--kv-precision f16|u8]
 
 Each BASE is a file that `llama-perplexity --kl-divergence-base` wrote for the fp32 model. It holds chunks of
 tokens, and the log probabilities along the second half of each.

@@ -29,7 +29,7 @@ TURN_SECONDS = 60.0
 # The default KV pools are sized for this many models at once. More are loaded only if their pools fit too.
 MODELS_TOGETHER = 3
 PROCESS_BYTES = 100 << 20
-_BYTES_PER_WEIGHT = {"fp32": 4, "fp16": 2, "bf16": 2, "int4": 0.5}
+_BYTES_PER_WEIGHT = {"fp32": 4, "fp16": 2, "bf16": 2, "int6": 0.75, "int4": 0.5}
 
 
 async def manage_models(

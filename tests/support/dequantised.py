@@ -37,7 +37,7 @@ def dequantised_matrices(family, precision, tensors):
     if spec.tied_head:
         bits["embedding"] = bits["head"]
     balanced = {}
-    if precision == "int4":
+    if precision in ("int6", "int4"):
         for name, rows, tensor in balance_mlps(weight_parts(family)):
             if name.endswith(("gate_up", "down")):
                 balanced.setdefault(name, {})[rows.start // len(tensor)] = tensor

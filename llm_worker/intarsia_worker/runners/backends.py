@@ -15,12 +15,14 @@ log = logging.getLogger(__name__)
 def _native_objection(name: str, settings: Settings, profile: DeviceProfile) -> PassedOver | None:
     if problem := _needs_cpu(name, profile) or _openvino_was_asked_for(name, settings, "f16", "u8"):
         return problem
-    if settings.precision not in ("auto", "int8", "int4"):
-        return PassedOver(name, f"it has no {settings.precision}", "use --precision int8 or int4")
+    if settings.precision not in ("auto", "int8", "int6", "int4"):
+        return PassedOver(name, f"it has no {settings.precision}", "use --precision int8, int6 or int4")
     return None
 
 
 def _openvino_objection(name: str, settings: Settings, profile: DeviceProfile) -> PassedOver | None:
+    if settings.precision == "int6":
+        return PassedOver(name, "it has no int6", "use --precision int8 or int4")
     return _needs_cpu(name, profile) or not_installed(name)
 
 

@@ -25,9 +25,10 @@ class HardwareSettings(BaseModel):
     encoder: Literal["auto", "native", "tensorrt", "openvino", "torch"] = Field(
         default="auto", description="What runs the vision tower."
     )
-    precision: Literal["auto", "fp32", "fp16", "bf16", "int8", "int4"] = Field(
+    precision: Literal["auto", "fp32", "fp16", "bf16", "int8", "int6", "int4"] = Field(
         default="auto",
-        description="The type of the weights. auto is int8 on a CPU (int4 if memory is short), else 16-bit.",
+        description="The type of the weights. On a CPU, auto is int8, int6 for a large model, or int4 if "
+        "memory is short. Elsewhere it is 16-bit.",
     )
     kv_cache_mb: int | None = Field(
         default=None,

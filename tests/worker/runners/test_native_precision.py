@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 
+from intarsia_runtime.checkpoints.checkpoint import Rounding
 from intarsia_runtime.checkpoints.decoder_weights import weight_parts, weight_shapes
 from intarsia_runtime.kernels.narrow_formats import matrix_type
+from intarsia_runtime.models.layers import Experts
 from intarsia_worker.runners.native import precision
 from intarsia_worker.runners.native.balancing import balance_mlps
 from testbed.random_decoder import SPECS, RandomFamily, llama_spec
@@ -38,12 +40,22 @@ def test_int4_takes_no_more_bits_than_q4_k_m(spec):
 
 
 @pytest.mark.parametrize(
-    ("gib", "wanted", "expected"), [(16, "auto", "int8"), (12, "auto", "int4"), (12, "int8", "int8")]
+    ("gib", "wanted", "expected"), [(12, "auto", "int6"), (8, "auto", "int4"), (8, "int8", "int8")]
 )
-def test_auto_takes_int4_where_int8_does_not_fit_and_says_so(monkeypatch, caplog, gib, wanted, expected):
+def test_auto_takes_int4_where_nothing_finer_fits_and_says_so(monkeypatch, caplog, gib, wanted, expected):
     monkeypatch.setattr(precision, "memory_limit", lambda: gib * 2**30)
     assert precision.choose_precision(QWEN3_8B, wanted) == expected
-    assert ("runs in int4, since int8 would take 7.0 of the 12.0 GiB" in caplog.text) == (expected == "int4")
+    assert ("runs in int4, since int6 would take 5.5 of the 8.0 GiB" in caplog.text) == (expected == "int4")
+
+
+def test_auto_takes_int6_only_for_a_large_dense_model_that_writes(monkeypatch):
+    monkeypatch.setattr(precision, "memory_limit", lambda: 2**40)
+    layer = SMOLLM2.layers[0]
+    mixture = replace(layer, mlp=Experts(expert=layer.mlp, count=4, num_active=2, renormalised=True))
+    assert {precision.choose_precision(spec, "auto") for spec in (SMOLLM2, QWEN3_2B)} == {"int6"}
+    for change in ({"layers": (layer,) * 12}, {"layers": (mixture,) * 24}, {"pools": True}):
+        assert precision.choose_precision(replace(SMOLLM2, **change), "auto") == "int8", change
+    assert precision.choose_precision(SMOLLM2, "auto", {"any": Rounding(8)}) == "int8"
 
 
 def test_balancing_keeps_an_mlps_output_and_evens_out_its_inner_values():

@@ -61,7 +61,7 @@ def test_prefill_and_decode_match_fp32(shape, precision):
     assert worst_row_error(np.concatenate(logits), expected_logits(family, prompt, precision)) < ERROR
 
 
-@pytest.mark.parametrize(("precision", "most"), [("int8", 0.035), ("int4", 0.28)])
+@pytest.mark.parametrize(("precision", "most"), [("int8", 0.035), ("int6", 0.1), ("int4", 0.28)])
 def test_what_rounding_the_weights_costs(precision, most):
     """Random weights have no slack, so they suffer far more than a trained model does."""
     family = RandomDecoder()

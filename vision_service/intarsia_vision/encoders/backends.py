@@ -19,7 +19,7 @@ def _tensorrt_objection(name: str, settings: Settings, profile: DeviceProfile) -
 
 
 def _native_objection(name: str, settings: Settings, profile: DeviceProfile) -> PassedOver | None:
-    if settings.precision not in ("auto", "int8", "int4"):
+    if settings.precision not in ("auto", "int8", "int6", "int4"):
         return PassedOver(name, f"it computes in int8, and the precision is {settings.precision}")
     if settings.encoder != name and not (profile.is_cpu and settings.openvino_device == "CPU"):
         return PassedOver(name, "it would run on the CPU, and there is an accelerator")

@@ -29,7 +29,8 @@ class OpenVINOEncoder(Encoder):
         else:
             automatic = "int8" if self.on_cpu else "fp16"
             # Four bits are too few for a tower.
-            self.precision = {"auto": automatic, "int4": "int8"}.get(settings.precision, settings.precision)
+            instead = {"auto": automatic, "int6": "int8", "int4": "int8"}
+            self.precision = instead.get(settings.precision, settings.precision)
             options, weights = self._options(settings), _WEIGHTS[self.precision]
             self.environment = (openvino.__version__, sorted(cpu_flags()), options)
             depends_on = {

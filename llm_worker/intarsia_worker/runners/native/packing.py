@@ -73,7 +73,7 @@ def build(folder: Path, family: DecoderFamily, precision: str, cache_dir: Path, 
     bits, kept = _formats(family, precision)
     pack = Packer(load_library(cache_dir, target, precision == STORED), allowed_cores()).pack
     parts = with_reference(weight_parts(family), spec, folder)
-    parts = balance_mlps(parts) if precision == "int4" else parts
+    parts = balance_mlps(parts) if precision in ("int6", "int4") else parts
     with create_arrays(folder / _WEIGHTS_FILE, _layout(spec, bits, kept)) as arrays:
         for name, rows, tensor in parts:
             if name == LAYER_TABLE:

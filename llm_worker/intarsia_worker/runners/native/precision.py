@@ -22,6 +22,8 @@ _INT4_BITS["router"] = 8  # it is small too, and an error there changes a whole 
 _MLP = ("gate_up", "down")
 _LAST_MLP_BITS = 6
 _MEAN_LAYER_BITS = 4.64  # with steps and scales that makes 4.8, as in llama.cpp's Q4_K_M
+_INT6_BITS = {"head": 8, "rates": 8, "router": 8}
+_INT6_FROM_WEIGHTS = 1.5e9  # smaller models lose more by rounding, and are fast as they are
 _GIB = 2**30
 STORED = "as stored"  # a precision: that of a quantised checkpoint
 
@@ -32,14 +34,20 @@ def choose_precision(spec: DecoderSpec, wanted: str, roundings: Mapping[str, Rou
         return wanted
     if any(rounding.bits < 8 for rounding in (roundings or {}).values()):
         return STORED
-    int8_bytes, limit = sum(_matrix_sizes(spec).values()), memory_limit()
-    if int8_bytes <= limit / 2:
-        return "int8"
+    sizes, limit = _matrix_sizes(spec), memory_limit()
+    # Experts are small models too, stored vectors must stay comparable, and an 8-bit file was chosen as such.
+    is_delicate = spec.pools or roundings or any(layer.experts for layer in spec.layers)
+    best = "int8" if is_delicate or sum(sizes.values()) < _INT6_FROM_WEIGHTS else "int6"
+    needed = sum(sizes[name] * bits / 8 for name, bits in matrix_bits(spec, best).items())
+    if needed <= limit / 2:
+        return best
     log.warning(
-        "the decoder runs in int4, since int8 would take %.1f of the %.1f GiB of memory; "
-        "--precision int8 overrides this",
-        int8_bytes / _GIB,
+        "the decoder runs in int4, since %s would take %.1f of the %.1f GiB of memory; "
+        "--precision %s overrides this",
+        best,
+        needed / _GIB,
         limit / _GIB,
+        best,
     )
     return "int4"
 
@@ -56,14 +64,17 @@ def matrix_bits(spec: DecoderSpec, precision: str) -> dict[str, int]:
     sizes = _matrix_sizes(spec)
     if precision == "int8":
         return dict.fromkeys(sizes, 8)
-    bits = {name: _INT4_BITS.get(name.rpartition(".")[2], 6) for name in [*sizes, "embedding"]}
-    if spec.tied_head:
-        del bits["embedding"]
     last = len(spec.layers) - 1
 
     def mlp_of(index: int) -> list[str]:
         return [name for name in sizes if name.startswith(f"{index}.") and name.endswith(_MLP)]
 
+    if precision == "int6":
+        bits = {name: _INT6_BITS.get(name.rpartition(".")[2], 6) for name in sizes}
+        return bits | dict.fromkeys(mlp_of(last), 8)
+    bits = {name: _INT4_BITS.get(name.rpartition(".")[2], 6) for name in [*sizes, "embedding"]}
+    if spec.tied_head:
+        del bits["embedding"]
     bits |= dict.fromkeys(mlp_of(last), _LAST_MLP_BITS)
     spare = sum((_MEAN_LAYER_BITS - bits[name]) * size for name, size in sizes.items() if name != "head")
     # What is left gives the other MLPs a fifth bit, from both ends inwards.
