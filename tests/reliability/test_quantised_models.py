@@ -2,7 +2,7 @@
 
 import pytest
 
-from testbed import gguf_files
+from testbed import gguf_files, ollama_files
 from testbed.tiny_models import tiny_checkpoint
 from tests.reliability.test_newer_families import assert_goes_on_after_a_kill
 from tests.support import quantised_copies
@@ -10,9 +10,9 @@ from tests.support import quantised_copies
 pytestmark = pytest.mark.slow
 
 
-def test_a_gguf_file_in_ollamas_store(tmp_path, monkeypatch):
-    model = gguf_files.quantised_copy("qwen3_vl", tmp_path)
-    layers = {"model": model.read_bytes(), "projector": next(tmp_path.glob("mmproj*")).read_bytes()}
+def test_a_gguf_file_in_ollamas_store(tmp_path, monkeypatch, conda_forge):
+    model = ollama_files.created("qwen3_vl", conda_forge(ollama_files.PACKAGE))
+    layers = {"model": model.read_bytes(), "config": b'{"renderer": "qwen3-vl-thinking"}'}
     gguf_files.add_to_ollama(tmp_path / "ollama", "qwen3-vl:2b", **layers)
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
     assert_goes_on_after_a_kill("qwen3-vl:2b")

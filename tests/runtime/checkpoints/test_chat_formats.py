@@ -14,7 +14,7 @@ from testbed.gguf_files import llama_cpp
 from testbed.tiny_models import tiny_checkpoint
 from tests.runtime.models.helpers import open_model
 from tests.support.tool_models import call, published_template, tool
-from tests.worker.text.answers import TextSide, text_side
+from tests.worker.text.answers import TextSide, job_of, text_side
 
 _folders = tempfile.TemporaryDirectory()
 PHOTO = {"type": "image_url", "image_url": {"url": "https://example.com/a.png"}}
@@ -60,7 +60,7 @@ def assert_alike(ours, theirs, chats):
             assert ours.prompt(**chat, **effort) == theirs.prompt(**chat, **effort)
     assert ours.renderer.template.thinks == theirs.renderer.template.thinks
     if "tools" in chats[-1]:
-        assert ours.renderer.template.tool_support == theirs.renderer.template.tool_support
+        assert ours.renderer.template.tool_support.format == theirs.renderer.template.tool_support.format
         assert ours.renderer.template.tool_support.writes_calls
 
 
@@ -95,6 +95,17 @@ def test_gemma_4():
         "<s><|turn>system\nBe brief.<turn|>\n<|turn>user\nWhy?<"
     )
     assert_alike(gemma_side("gemma4", format_template("gemma4-large", "")), theirs, CHATS + CHATS_WITH_TOOLS)
+
+
+@pytest.mark.parametrize("is_published", [True, False])
+def test_gemma_4_goes_on_from_an_agents_remark_and_from_an_image_in_a_result(is_published):
+    source = from_llama_cpp("google-gemma-4-31B-it") if is_published else format_template("gemma4-large", "")
+    side, (question, calling, first, second) = gemma_side("gemma4", source), CALLED
+    prompt = side.prompt([question, calling | {"content": "I will look."}, first, second], tools=TOOLS)
+    assert "I will look." in prompt.partition("<|tool_call>")[0] and prompt.endswith("<tool_response|>")
+    chat = job_of([question, calling, first | {"content": [PHOTO]}, second], tools=TOOLS).chat
+    token_ids, sources = side.renderer.render(chat)
+    assert len(sources) == token_ids.count(side.family.span_start_id) == 1
 
 
 @pytest.mark.parametrize("name", ["gemma3", "gemma3_text"])

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from intarsia.v1.common_pb2 import ImageSource
 from intarsia.v1.jobs_pb2 import Chat, Message, Part, Tool, ToolCall
 from intarsia_worker.text.calls.bare_keys import QUOTE
 from intarsia_worker.text.calls.parameters import AFTER_KEY, END_PARAMETER, PARAMETER
@@ -75,6 +76,9 @@ class ToolSupport:
     format: CallFormat = PLAIN
     offers_tools: bool = False  # it shows them to the model, which can then choose
     writes_calls: bool = False  # it can write earlier calls and their results
+    # Gemma 4's writes such text after the results and ends the turn, which leaves the model nowhere to go on.
+    misplaces_text_beside_calls: bool = False
+    drops_images_in_results: bool = False
 
 
 _PROBE_NAMES, _PROBE_ID, _PROBE_TEXT = ("probe_one", "probe_two"), "probe0id0", "Probe text"
@@ -99,6 +103,12 @@ def find_tool_support(render: Callable[[Chat], str], end_tokens: Iterable[str]) 
         answer = Message(role="assistant", parts=[Part(text=text)], tool_calls=calls)
         return render(Chat(messages=[question, answer], tools=tools, omits_generation_prompt=True))
 
+    def with_result(*parts: Part) -> str:
+        call = ToolCall(id=_PROBE_ID, name=_PROBE_NAMES[0], arguments=_PROBE_ARGUMENTS)
+        answer = Message(role="assistant", parts=[Part(text=_PROBE_TEXT)], tool_calls=[call])
+        result = Message(role="tool", tool_call_id=_PROBE_ID, parts=[Part(text="Probe result"), *parts])
+        return render(Chat(messages=[question, answer, result], tools=tools))
+
     prompt = render(Chat(messages=[question], tools=tools))
     if _PROBE_NAMES[0] not in prompt:
         return ToolSupport()
@@ -108,7 +118,14 @@ def find_tool_support(render: Callable[[Chat], str], end_tokens: Iterable[str]) 
         for token in end_tokens:
             written = written.partition(token)[0]
         if found := _format_of(written.strip(), names):
-            return ToolSupport(found, offers_tools=True, writes_calls=True)
+            plain, with_image = with_result(), with_result(Part(image=ImageSource()))
+            return ToolSupport(
+                found,
+                offers_tools=True,
+                writes_calls=True,
+                misplaces_text_beside_calls=_PROBE_TEXT in plain.partition("Probe result")[2],
+                drops_images_in_results=with_image in (plain, ""),
+            )
     if "<tool_call>" in prompt:
         return ToolSupport(_LISTED if "<tool_call>[" in prompt else _TAGGED, offers_tools=True)
     return ToolSupport()

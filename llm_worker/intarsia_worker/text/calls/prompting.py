@@ -31,6 +31,16 @@ def fitted_to_template(chat: Chat, support: ToolSupport) -> Chat:
     if not support.writes_calls:
         del fitted.messages[:]
         fitted.messages.extend(_with_calls_as_text(chat.messages, support.format))
+    if support.misplaces_text_beside_calls:
+        for message in fitted.messages:
+            if message.tool_calls and all(part.HasField("text") for part in message.parts):
+                texts = (message.reasoning, *(part.text for part in message.parts))
+                message.reasoning = "\n\n".join(filter(None, texts))
+                del message.parts[:]
+    if support.drops_images_in_results:
+        messages = list(_with_images_after_results(fitted.messages))
+        del fitted.messages[:]
+        fitted.messages.extend(messages)
     if not support.offers_tools or chat.tool_choice == "none":
         del fitted.tools[:]
     if not support.offers_tools and must_call(chat):
@@ -40,6 +50,21 @@ def fitted_to_template(chat: Chat, support: ToolSupport) -> Chat:
         else:
             fitted.messages.add(role="user", parts=[Part(text=request)])
     return fitted
+
+
+def _with_images_after_results(messages: Iterable[Message]) -> Iterator[Message]:
+    """They go in a message of the user's."""
+    for is_result, run in groupby(messages, lambda message: message.role == "tool"):
+        images: list[Part] = []
+        for message in run:
+            if is_result:
+                images += (part for part in message.parts if part.HasField("image"))
+                texts = [part for part in message.parts if not part.HasField("image")]
+                yield Message(role="tool", tool_call_id=message.tool_call_id, parts=texts)
+            else:
+                yield message
+        if images:
+            yield Message(role="user", parts=images)
 
 
 def _with_calls_as_text(messages: Iterable[Message], call_format: CallFormat) -> Iterator[Message]:
