@@ -8,6 +8,7 @@ encoder, the runner and its sampler: the scheduler and the queue take no part.
 import argparse
 import dataclasses
 import gc
+import itertools
 import math
 import statistics
 import sys
@@ -225,7 +226,12 @@ def compare(options: argparse.Namespace, folder: Path) -> bool:
     verdicts = [agrees("a photo", ours.photo_logits(pixels), their_photo)]
     wait = measure("first token, Intarsia", "ms", partial(ours.first_token_ms, pixels))
     print(f"  {their_wait / wait:.2f} times Transformers' speed")
-    print(f"  {ours.first_token_ms(sample_pixels(width - 32, height)):.1f} ms for a photo of a new size")
+    # A row more and a column fewer each time, so that the number of tokens changes, but by little.
+    new_sizes = (sample_pixels(max(32, width - 32 * n), height + 32 * n) for n in itertools.count(1))
+    new_wait = measure(
+        "first token at a new size, Intarsia", "ms", lambda: ours.first_token_ms(next(new_sizes))
+    )
+    print(f"  {new_wait / wait:.2f} times as long as at a size that it has seen")
     for count, their_rate in zip(options.streams, their_rates, strict=True):
         verdicts.append(agrees(f"decode {count}", ours.step_logits(count), their_step[:count]))
         rate = measure(f"decode {count}, Intarsia", "tokens/s", partial(ours.decode_rate, count, tokens))

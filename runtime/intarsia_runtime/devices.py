@@ -158,6 +158,11 @@ def probe_device(kind: str, index: int = 0) -> DeviceProfile | PassedOver:
         return PassedOver(kind, f"PyTorch could not open it ({describe(error)})", "check the driver")
 
 
+def avoid_cudnn_attention() -> None:
+    """For this process. On Hopper and Blackwell, Torch prefers it, and it plans anew for every length."""
+    import_module("torch").backends.cuda.enable_cudnn_sdp(False)
+
+
 def encoder_reserve_bytes(profile: DeviceProfile, settings: Settings) -> int:
     """Device memory that a KV pool leaves for an encoder's working space."""
     if settings.encoder_reserve is not None:

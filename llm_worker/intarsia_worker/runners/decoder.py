@@ -62,6 +62,7 @@ class Decoder:
         attend: Attend,
         recur: Recur | None = None,
         table_ids: Tensor | None = None,  # [tokens], for layers with inputs of their own
+        before_layer: Callable[[Tensor], Tensor] | None = None,  # sees the stream, and may replace it
     ) -> Tensor:
         turns = {}
         for kind in {kind.first_angle: kind for kind in self.spec.attentions}.values():
@@ -80,6 +81,7 @@ class Decoder:
         places = {index: place for place, index in enumerate(attending)}
         step = _Step(turns, attend, places, recur, hidden, table_ids)
         for index, layer in enumerate(self.spec.layers):
+            hidden = before_layer(hidden) if before_layer else hidden
             for name, norm, part in layer.parts:
                 normed = self._norm(norm, hidden, f"{index}.{name}_norm") if norm else hidden
                 out = self._apply(part, index, normed, hidden, step)

@@ -9,7 +9,7 @@ import torch
 
 from intarsia.settings import Settings
 from intarsia_runtime.cpu import allowed_cores
-from intarsia_runtime.devices import DeviceProfile
+from intarsia_runtime.devices import DeviceProfile, avoid_cudnn_attention
 from intarsia_runtime.models.text_tower import Tower
 from intarsia_runtime.models.tower import build_tower
 from intarsia_vision.encoders.base import Embeddings, Encoder, Inputs, batch_size
@@ -29,6 +29,7 @@ class TorchEncoder(Encoder):
         self.device, self._profile = profile.label, profile
         self.max_batch = batch_size(family, settings, profile.is_cpu)
         torch.set_num_threads(settings.threads or allowed_cores())
+        avoid_cudnn_attention()
         dtype = DTYPES[self.precision]
         self._tower = build_tower(family, dtype, profile.torch_device, profile.plain_tower_attention)
 

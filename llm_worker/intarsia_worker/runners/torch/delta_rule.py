@@ -114,19 +114,32 @@ def _take_many(matrix: Tensor, *by_token: Tensor) -> tuple[Tensor, Tensor]:
     """Tokens of one sequence, given as to `_take_one`. Returns what they read, and the new matrix.
 
     A token's change depends linearly on the earlier ones', so those of a span solve one triangular system.
+    They are linear in the span's first matrix too. So all spans are solved at once, and only one product
+    for each has to wait for the last: a device spends longer on launching these than on computing them.
     """
-    read = []
-    spans = (tensor.transpose(0, 1).split(_SPAN_TOKENS, dim=1) for tensor in by_token)
-    for queries, keys, values, log_decays, strengths in zip(*spans, strict=True):
-        since_start = log_decays.cumsum(1)[..., None]  # [heads, tokens, 1]
-        between = (since_start - since_start.mT).tril().exp().tril()  # from a column's token to a row's
-        kept, strengths = since_start.exp(), strengths[..., None]
-        changes = torch.linalg.solve_triangular(
-            keys @ keys.mT * between * strengths,
-            (values - keys @ matrix * kept) * strengths,
-            upper=False,
-            unitriangular=True,
-        )
-        read.append(queries @ matrix * kept + (queries @ keys.mT * between) @ changes)
-        matrix = matrix * kept[:, -1:] + (keys.mT * between[:, -1:]) @ changes
-    return torch.cat(read, dim=1).transpose(0, 1), matrix
+    count, heads, size = by_token[0].shape
+    length = min(count, _SPAN_TOKENS)
+    joined = torch.cat([each.view(count, heads, -1) for each in by_token], dim=2)
+    # A token of zeros changes nothing. From here on, axis 0 is each span's heads.
+    spans = functional.pad(joined.transpose(0, 1), (0, 0, 0, -count % length)).unflatten(1, (-1, length))
+    by_span = spans.transpose(0, 1).flatten(0, 1)
+    queries, keys, values, log_decays, strengths = by_span.split([size, size, size, 1, 1], dim=2)
+    since_start = log_decays.cumsum(1)
+    between = (since_start - since_start.mT).tril_().exp_().tril_()  # from a column's token to a row's
+    kept = since_start.exp()
+    # A span's changes are `written - erased @ first`.
+    solved = torch.linalg.solve_triangular(
+        keys @ keys.mT * between * strengths,
+        torch.cat((keys * kept, values), dim=2) * strengths,
+        upper=False,
+        unitriangular=True,
+    )
+    lost, gained = ((keys.mT * between[:, -1:]) @ solved).chunk(2, dim=2)
+    lost.diagonal(dim1=1, dim2=2).sub_(kept[:, -1])
+    matrices = [matrix]
+    for span_lost, span_gained in zip(lost.split(heads), gained.split(heads), strict=True):
+        matrices.append(span_gained.baddbmm(span_lost, matrices[-1], alpha=-1))
+    firsts, (erased, written) = torch.cat(matrices[:-1]), solved.chunk(2, dim=2)
+    changes = written.baddbmm(erased, firsts, alpha=-1)
+    read = (queries * kept @ firsts).baddbmm_(queries @ keys.mT * between, changes)
+    return read.unflatten(0, (-1, heads)).transpose(1, 2).flatten(0, 1)[:count], matrices[-1]

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -52,6 +52,23 @@ class PagedModel:
 
     def logits(self, batch: StepBatch) -> Tensor:
         """Any step, launched operation by operation."""
+        hidden = self._final_states(batch)
+        return self.decoder.logits(hidden.index_select(0, upload(batch.logit_rows, self.device)))
+
+    def stages(self, batch: StepBatch, inputs: Sequence[NDArray[np.float32]]) -> list[Tensor]:
+        """As `Runner.stages`."""
+        results: list[Tensor] = []
+
+        def exchange(hidden: Tensor) -> Tensor:
+            results.append(hidden.flatten(0, -2))
+            return upload(inputs[len(results) - 1], self.device).type_as(hidden).view_as(hidden)
+
+        last = exchange(self._final_states(batch, exchange))
+        return [*results, self.decoder.logits(last[upload(batch.logit_rows, self.device)])]
+
+    def _final_states(
+        self, batch: StepBatch, before_layer: Callable[[Tensor], Tensor] | None = None
+    ) -> Tensor:
         spec = self.decoder.spec
         hidden = self.decoder.embed(upload(batch.token_ids, self.device))
         deepstack: Sequence[Tensor] = ()
@@ -68,8 +85,7 @@ class PagedModel:
                 paging, image_ends=upload(batch.visible_ends(token_places(batch)[1]), self.device)
             )
         table_ids = upload(batch.table_ids(own.image_token_id), self.device) if own else None
-        hidden = self.hidden_states(hidden, rotation, paging, plan, table_ids, deepstack)
-        return self.decoder.logits(hidden.index_select(0, upload(batch.logit_rows, self.device)))
+        return self.hidden_states(hidden, rotation, paging, plan, table_ids, deepstack, before_layer)
 
     def hidden_states(
         self,
@@ -79,6 +95,7 @@ class PagedModel:
         plan: StatePlan | None,
         table_ids: Tensor | None,
         deepstack: Sequence[Tensor] = (),
+        before_layer: Callable[[Tensor], Tensor] | None = None,
     ) -> Tensor:
         """[tokens, hidden_size] in and out."""
         angles, scales = rotation[:, None, :-1], rotation[:, None, -1:]
@@ -92,6 +109,7 @@ class PagedModel:
             self._attend(paging),
             recur,
             table_ids,
+            before_layer,
         )
         return states[:, 0]
 

@@ -1,6 +1,7 @@
 """The Torch runner."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,7 +11,12 @@ from intarsia.errors import ConfigError
 from intarsia.settings import Settings
 from intarsia.tensors import FloatArray
 from intarsia_runtime.cpu import allowed_cores
-from intarsia_runtime.devices import DeviceProfile, encoder_reserve_bytes, resolve_device
+from intarsia_runtime.devices import (
+    DeviceProfile,
+    avoid_cudnn_attention,
+    encoder_reserve_bytes,
+    resolve_device,
+)
 from intarsia_runtime.models.base import DecoderFamily, DecoderSpec
 from intarsia_worker.engine.sampler import Draw, Sampled
 from intarsia_worker.runners.base import NO_SLOT, Runner, StateMoves, StepBatch
@@ -19,7 +25,7 @@ from intarsia_worker.runners.torch.attention_choice import AttentionKind, choose
 from intarsia_worker.runners.torch.model import PagedModel, load_decoder
 from intarsia_worker.runners.torch.paging import BLOCK_SIZE
 from intarsia_worker.runners.torch.pool import TorchPool
-from intarsia_worker.runners.torch.portable_attention import PortableAttention
+from intarsia_worker.runners.torch.portable_attention import LONGEST_FUSED, PortableAttention
 from intarsia_worker.runners.torch.sampling import sample_on_device
 from intarsia_worker.runners.torch.static_decode import StaticDecode
 
@@ -46,6 +52,7 @@ class TorchRunner(Runner):
         self.static_decode: StaticDecode | None = None
         if profile.is_cpu:
             torch.set_num_threads(settings.threads or allowed_cores())
+        avoid_cudnn_attention()
         wants_graphs = settings.graphs and profile.has_graphs and not spec.has_experts
         block_bytes = kv_block_bytes(spec, BLOCK_SIZE, dtype.itemsize)
         try:
@@ -86,6 +93,10 @@ class TorchRunner(Runner):
         with torch.inference_mode(), self._profile.selected():
             return sample_on_device(self.device_logits(batch), draws)
 
+    def stages(self, batch: StepBatch, inputs: Sequence[FloatArray]) -> list[FloatArray]:
+        with torch.inference_mode(), self._profile.selected():
+            return [each.float().cpu().numpy() for each in self._model.stages(batch, inputs)]
+
     def device_logits(self, batch: StepBatch) -> Tensor:
         if self.static_decode and self.static_decode.accepts(batch):
             return self.static_decode.logits(batch)
@@ -95,15 +106,21 @@ class TorchRunner(Runner):
         """What the pool may take: the free memory, less the hungriest step's and the encoder's reserve."""
         self._model.allocate_pool(1, 0)
         spec = self._model.decoder.spec
-        batch = hungriest_step(spec, settings.max_step_tokens, self._longest_context, self._most_rows)
+        contexts = {self._longest_context}
+        if self.attention is PortableAttention:  # it has two ways, and the second's memory does not grow
+            contexts = {min(self._longest_context, LONGEST_FUSED + more) for more in (0, BLOCK_SIZE)}
         draw = Draw(
             num_logprobs=1,
             allowed=np.full(-(-spec.num_outputs // 32), -1, np.int32),
             temperature=1,
             top_p=0.9,
         )
-        draws = [draw] * len(batch.logit_rows)
-        peak = self._profile.peak_bytes(lambda: sample_on_device(self._model.logits(batch), draws))
+
+        def step(context: int) -> None:
+            batch = hungriest_step(spec, settings.max_step_tokens, context, self._most_rows)
+            sample_on_device(self._model.logits(batch), [draw] * self._most_rows)
+
+        peak = max(self._profile.peak_bytes(partial(step, context)) for context in contexts)
         # A step of many streams has two copies of one layer's state for each.
         layer_bytes = state_slot_bytes(spec) // max(1, len(self._model.state_spans))
         peak += 2 * settings.max_sequences * layer_bytes
