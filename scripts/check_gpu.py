@@ -1,7 +1,7 @@
-"""Run the `gpu` tests and the accelerator benchmark, and write one report. Exits 0 only if all passed.
+"""Run the `gpu` tests, time the accelerator and the CPU's cores, and write one report. Exits 0 if all passed.
 
-It needs no network and no installation: only a Python that has PyTorch, Transformers and the wheels that
-`--gather` fetches. Gather them beforehand, on any machine with the same system and kind of processor.
+It needs no network and no installation: only a Python that has PyTorch, Transformers, llvmlite and the wheels
+that `--gather` fetches. Gather them beforehand, on any machine with the same system and kind of processor.
 """
 
 import argparse
@@ -25,9 +25,9 @@ ROOT = Path(__file__).resolve().parent.parent
 PYTHON = "{}.{}".format(*sys.version_info)
 
 # The check may import these, and what they require. A test holds it to that.
-EXPECTED = ("numpy", "torch", "transformers", "triton")
+EXPECTED = ("llvmlite", "numpy", "torch", "transformers", "triton")
 GATHERED = ("ml-dtypes", "pillow", "platformdirs", "protobuf", "psutil", "pydantic", "pydantic-settings")
-GATHERED += ("pytest", "xxhash")
+GATHERED += ("llguidance", "pytest", "threadpoolctl", "xxhash")
 
 GRACE_SECONDS = 5  # for a part that is stopped to say where it was
 MOST_OUTPUT = 100_000  # characters of each part, from its end
@@ -119,14 +119,25 @@ def plan(rehearses: bool) -> list[tuple[int, list[Part]]]:
     def benchmark(name: str, flags: str) -> list[Part]:
         return [Part(f"Benchmark, {name}", [*module, "benchmarks.accelerator", *flags.split()])]
 
+    def shapes(name: str, flags: str) -> list[Part]:
+        return [Part(f"Benchmark, {name}", [*module, "benchmarks.shapes", *flags.split()])]
+
+    cores = "--device cpu --threads 1 2 4 8 16"
     if rehearses:
-        tests = [Part("Tests", [*pytest, *map(str, files)])]
-        return [(1, benchmark("tiny", "--size tiny --streams 1 3 --tokens 2 --repeats 1")), (2, tests)]
+        return [
+            (2, benchmark("tiny", "--size tiny --streams 1 3 --tokens 2 --repeats 1")),
+            (6, [Part("Tests", [*pytest, *map(str, files)])]),
+            (1, shapes("other families", "tiny --seconds 0.01")),
+            (3, shapes("CPU kernels", f"tiny {cores} --seconds 0.01")),
+        ]
     groups = [
         (2, [Part("Machine", ["-c", MACHINE])]),
         (4, benchmark("2B", "--size 2b")),
         (5, benchmark("8B", "--size 8b")),
-        (6, [Part(path.name, [*pytest, str(path)]) for path in files]),
+        (7, [Part(path.name, [*pytest, str(path)]) for path in files]),
+        (3, shapes("other families", "qwen3.5-2b qwen3-30b-a3b-cut gemma3-4b-cut siglip-base")),
+        (5, shapes("CPU kernels in int8", f"qwen3-vl-2b siglip-base {cores} --precision int8")),
+        (5, shapes("CPU kernels in int4", f"qwen3.5-2b qwen3-30b-a3b-cut {cores} --precision int4")),
     ]
     if find_spec("tensorrt"):
         groups.append((4, benchmark("2B with TensorRT", "--size 2b --encoder tensorrt --streams 1")))
@@ -149,7 +160,8 @@ def environment_with(wheels: list[Path], folder: Path) -> dict[str, str]:
             archive.extractall(folder / "site")
     packages = sorted({path.parents[1] for path in ROOT.glob("*/intarsia*/__init__.py")})
     paths = [ROOT, *packages, folder / "site", *filter(None, [os.environ.get("PYTHONPATH")])]
-    own = {"PYTHONPATH": os.pathsep.join(map(str, paths)), "INTARSIA_CACHE_DIR": str(folder / "cache")}
+    own = {"PYTHONPATH": os.pathsep.join(map(str, paths))}
+    own["INTARSIA_CACHE_DIR"] = os.environ.get("INTARSIA_CACHE_DIR") or str(folder / "cache")
     own["OMP_WAIT_POLICY"] = "PASSIVE"  # spinning threads would slow the parts that run side by side
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("INTARSIA_")}
     return inherited | own | {"HF_HUB_OFFLINE": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "COLUMNS": "200"}

@@ -14,6 +14,7 @@ from packaging.utils import canonicalize_name
 from intarsia_runtime.devices import has_driver
 from scripts import check_gpu
 from scripts.check_gpu import Part
+from testbed.tiny_models import cache_folder
 
 
 def with_requirements(names):
@@ -34,7 +35,7 @@ def run_bare(tmp_path):
     owners = metadata.packages_distributions()
     absent = {module for module, names in owners.items() if not allowed & set(map(canonicalize_name, names))}
     absent -= {*sys.stdlib_module_names, *(path.name for path in check_gpu.ROOT.iterdir())}
-    assert {"redis", "grpc", "openvino", "llvmlite"} <= absent
+    assert {"redis", "grpc", "openvino", "gguf"} <= absent
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({absent}))")
 
     def run(*flags, **variables):
@@ -49,10 +50,15 @@ def run_bare(tmp_path):
 def test_the_rehearsal_imports_only_what_a_gpu_machine_has_or_is_given(run_bare):
     # Every file is collected. Of the tests that repeat for each decoder, one is enough.
     chosen = "test_encoders_on_gpus or (any_chunks and auto) or not_finite or GPU"
-    status, report = run_bare("--rehearse", PYTEST_ADDOPTS=f"-k '{chosen}'")
+    chosen = f"({chosen}) and not models_on_gpus or (sound_on and auto and (gemma4_moe or siglip))"
+    status, report = run_bare(
+        "--rehearse", INTARSIA_CACHE_DIR=str(cache_folder().parent), PYTEST_ADDOPTS=f"-k '{chosen}'"
+    )
     assert status == 0, report
     for test in ("encoders_on_gpus", "runners_match_transformers", "recurrent_layers", "device_sampling"):
         assert re.search(rf"test_{test}\.py::.* PASSED", report)
+    assert len(re.findall(r"test_models_on_gpus\.py::.* PASSED", report)) == 2
+    assert "| tiny | torch, cuda:0, bf16 |" in report and "| tiny | native, cpu, int8 | 1 |" in report
     assert len(re.findall(r"times Transformers' speed, \d+% of the bandwidth's limit", report)) == 2
 
 
