@@ -29,8 +29,10 @@ _PATTERNS = {
 }
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 # A file has room for few end tokens, so llama.cpp knows these by their text.
-_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<|end_of_text|>", "<end_of_utterance>")
-_ENDS += ("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>")
+_ENDS = (
+    *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<|end_of_text|>"),
+    *("<end_of_utterance>", "<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),
+)
 # These are control tokens in Gemma's own tokenizers, though converters mark some as words.
 _GEMMA_TAG = re.compile(r'<(start|end)_of_(turn|image)>|<image_soft_token>|<\|[a-z_"]+\|?>|<[a-z_]+\|>')
 _GEMMA3_WHOLE = re.compile(r"</?[a-z]\w*>|\n+|\t+")  # never merged from parts; Ollama's converter loses that
