@@ -72,7 +72,7 @@ def test_every_family_is_sound_and_all_that_it_has_is_compared(name):
     assert report.verdict == "sound", report.as_text()
     parts = {each.part for each in report.findings}
     assert ("Image" in parts) == (folder / "preprocessor_config.json").exists()
-    assert parts >= ({"Tokens", "Layers"} if name in DECODERS else {"Tokens", "Texts"})
+    assert parts >= ({"Tokens", "Rotation", "Layers"} if name in DECODERS else {"Tokens", "Texts"})
     assert all("native" in each for each in report.runs_on.values()) and "failed" not in report.as_text()
 
 
@@ -81,15 +81,15 @@ def test_every_family_is_sound_and_all_that_it_has_is_compared(name):
     [
         ("qwen3_5", {"precision": "int4"}),
         ("granitemoe", {"precision": "int4"}),
+        ("qwen3", {"precision": "int6"}),
         ("qwen3_vl", {"precision": "fp32", "backend": "torch", "encoder": "torch"}),
     ],
 )
 def test_the_limits_follow_the_precision(name, values):
     report = report_on(tiny_checkpoint(name), **values)
     assert report.verdict == "sound" and values["precision"] in report.runs_on["Decoder"], report.as_text()
-    answer = report.findings[-1]
     assert report.is_sensitive == (name == "qwen3_5")  # its KL is over 1, with every layer in order
-    assert (answer.value > 0.02) if values["precision"] == "int4" else (answer.value < 1e-6)
+    assert (report.findings[-1].value < 1e-6) == (values["precision"] == "fp32")
 
 
 @pytest.mark.parametrize("precision", ["int8", "int4"])
@@ -109,6 +109,13 @@ def test_a_wrong_fact_is_found_in_its_stage(plant, stage, precision, monkeypatch
     report = report_on(tiny_checkpoint("llama"), plant, precision=precision)
     assert (report.verdict, report.first_departure) == ("fault", stage), report.as_text()
     assert f"first departs in {stage}" in report.as_text()
+
+
+def test_a_rotary_base_that_is_a_little_off_does_not_hide_in_rounding(monkeypatch, tmp_path):
+    pack_privately(monkeypatch, tmp_path)
+    plant = with_spec(lambda spec: replace(spec, rope_base=1.1 * spec.rope_base))
+    report = report_on(tiny_checkpoint("llama"), plant, precision="int4")
+    assert faults(report)[0] == "Rotation" and report.first_departure is None
 
 
 def test_a_damaged_artifact_is_found_even_past_its_checksums_and_self_check(monkeypatch, tmp_path):

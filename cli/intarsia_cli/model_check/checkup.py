@@ -13,7 +13,13 @@ import transformers
 from intarsia.errors import ConfigError, describe
 from intarsia.settings import Settings
 from intarsia.tensors import FloatArray
-from intarsia_cli.model_check.decoder import compare_answer, compare_stages, conversation_of, mean_divergence
+from intarsia_cli.model_check.decoder import (
+    compare_answer,
+    compare_frequencies,
+    compare_stages,
+    conversation_of,
+    mean_divergence,
+)
 from intarsia_cli.model_check.reference import Noise, Reference
 from intarsia_cli.model_check.report import FAULT, Finding, Report, limits_of
 from intarsia_cli.model_check.samples import PASSAGE, picture
@@ -106,19 +112,23 @@ class _Checkup:
         if trace is None:
             return
         self._tokens(PASSAGE, tokenizer.encode_text(PASSAGE))
+        with self._attempt("the rotary frequencies", report.not_compared):
+            theirs = self._reference.rotary_frequencies()
+            report.findings.append(compare_frequencies(conversation.rotary.frequencies, theirs))
+        limits = limits_of(runner.precision, (each.bits for each in family.decoder_roundings().values()))
         if errors := compare_stages(runner, conversation, trace, self._their_image):
-            limit, worst = limits_of(runner.precision).stage, max(errors, key=errors.__getitem__)
-            departing = [name for name, error in errors.items() if error > limit]
+            worst = max(errors, key=errors.__getitem__)
+            departing = [name for name, error in errors.items() if error > limits.stage]
             report.first_departure = next(iter(departing), None)
             detail = f"in {worst}, the worst of {len(errors)} stages"
             detail += f"; {len(departing)} over the limit" if departing else ""
-            report.findings.append(Finding("Layers", "error", errors[worst], limit, detail))
+            report.findings.append(Finding("Layers", "error", errors[worst], limits.stage, detail))
         else:
             report.not_compared.append(f"the decoder's layers one by one: {runner.name} runs them as a whole")
-        answer = compare_answer(runner, conversation, trace, family.decoder.pools)
+        answer = compare_answer(runner, conversation, trace, limits, family.decoder.pools)
         if answer.measure == "KL" and not answer.is_sound and report.verdict != FAULT:
             # Some models make much of small errors, so see what this one makes of rounding.
-            with Noise(limits_of(runner.precision).noise):
+            with Noise(limits.noise):
                 usual = mean_divergence(follow().outputs, trace.outputs)
             answer = replace(answer, limit=max(answer.limit, _TIMES_USUAL * usual))
             report.is_sensitive = answer.is_sound

@@ -10,7 +10,7 @@ from intarsia.v1.common_pb2 import ImageSource
 from intarsia.v1.jobs_pb2 import Chat, EmbeddedInput, Message, Part
 from intarsia.v1.vision_pb2 import ImageLayout, Piece
 from intarsia_cli.model_check.reference import Trace
-from intarsia_cli.model_check.report import Finding, limits_of
+from intarsia_cli.model_check.report import Finding, Limits
 from intarsia_cli.model_check.samples import PASSAGE, QUESTION
 from intarsia_cli.model_check.towers import Embedded
 from intarsia_runtime.models.base import DecoderFamily, Rotary
@@ -84,8 +84,10 @@ def conversation_of(family: DecoderFamily, tokenizer: Tokenizer, image: Embedded
     return Conversation(np.array(token_ids, np.int32), num_scored, rotary, image_rows, image_ends, embedding)
 
 
-def compare_answer(runner: Runner, conversation: Conversation, theirs: Trace, pools: bool) -> Finding:
-    count, limits = len(conversation.token_ids), limits_of(runner.precision)
+def compare_answer(
+    runner: Runner, conversation: Conversation, theirs: Trace, limits: Limits, pools: bool
+) -> Finding:
+    count = len(conversation.token_ids)
     ends = range(count - _SINGLE_STEPS, count + 1)
     ours = np.concatenate(
         [
@@ -100,6 +102,13 @@ def compare_answer(runner: Runner, conversation: Conversation, theirs: Trace, po
     same = (ours.argmax(1) == theirs.outputs.argmax(1)).mean()
     detail = f"{over}, of which {same:.0%} have the same first choice"
     return Finding("Answer", "KL", mean_divergence(ours, theirs.outputs), limits.kl, detail)
+
+
+def compare_frequencies(ours: FloatArray, theirs: FloatArray) -> Finding:
+    """In any order, and without zeros. In int4, a wrong base would hide in the layers' rounding."""
+    ours, theirs = (np.sort(each[each != 0]) for each in (ours, theirs))
+    same = np.isclose(ours, theirs, rtol=1e-4, atol=0).sum() if len(ours) == len(theirs) else 0
+    return Finding("Rotation", "differences", int(len(theirs) - same), 0, f"in {len(theirs)} frequencies")
 
 
 def compare_stages(

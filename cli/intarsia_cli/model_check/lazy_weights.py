@@ -22,6 +22,7 @@ from intarsia_cli.model_check.translation import further_rules
 from intarsia_runtime.checkpoints.checkpoint import Checkpoint
 
 _SLAB_VALUES = 1 << 22  # of a matrix, in fp32 at a time
+_CPU = torch.device("cpu")
 _PICKING = (torch.ops.aten.embedding.default, torch.ops.aten.select.int)
 
 
@@ -29,6 +30,7 @@ class _Weight(Tensor):
     """Passes for fp32, and has no values. `read` gives them in the checkpoint's type."""
 
     read: Callable[[], Tensor]
+    _is_param = True  # so that it counts as a Parameter
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -80,9 +82,8 @@ def lazy_model(loader: Any, config: Any, checkpoint: Checkpoint) -> Any:
         if name in stored:
             buffer.copy_(readers[name]().view_as(buffer))
     for name, parameter in list(model.named_parameters(remove_duplicate=False)):
-        weight = Tensor._make_wrapper_subclass(_Weight, parameter.shape, dtype=torch.float32, device="cpu")
+        weight = Tensor._make_wrapper_subclass(_Weight, parameter.shape, dtype=torch.float32, device=_CPU)
         weight.read = partial(read, name, parameter.shape)
-        weight._is_param = True  # type: ignore[attr-defined]
         owner, _, own_name = name.rpartition(".")
         model.get_submodule(owner)._parameters[own_name] = weight
     return model

@@ -132,6 +132,11 @@ class Reference:
                 return Trace(streams, self.model(**inputs).last_hidden_state[0, -num_outputs:].numpy())
             return Trace(streams, self.model(**inputs, logits_to_keep=num_outputs).logits[0].numpy())
 
+    def rotary_frequencies(self) -> FloatArray:
+        buffers = self.model.get_decoder().named_buffers()
+        own = [values for name, values in buffers if name.endswith("inv_freq") and "original" not in name]
+        return torch.cat(own).numpy()
+
     def text_vector(self, text: Text) -> FloatArray:
         ids = torch.from_numpy(text.ids).long()[None]
         vector: FloatArray = self.model.get_text_features(ids).pooler_output[0].numpy()

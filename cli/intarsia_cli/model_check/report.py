@@ -1,6 +1,7 @@
 """What was compared, how much rounding may explain, and the verdict."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
@@ -19,14 +20,18 @@ class Limits(NamedTuple):
     noise: float  # what rounding usually does to one product
 
 
-# Two to three times the most that sound models have shown; benchmarks/RESULTS.md has those figures.
-_LIMITS = {"fp32": Limits(0.002, 0.01, 0.01, 0), "int4": Limits(0.5, 0.35, 0.6, 0.07)}
-_LIMITS |= dict.fromkeys(("fp16", "bf16", "int8"), Limits(0.05, 0.1, 0.15, 0.01))
+# About three times what sound models have shown; benchmarks/RESULTS.md has those figures.
+_LIMITS = {
+    "fp32": Limits(0.002, 0.01, 0.01, 0),
+    **dict.fromkeys(("fp16", "bf16", "int8"), Limits(0.05, 0.1, 0.15, 0.01)),
+    "int6": Limits(0.1, 0.15, 0.25, 0.025),
+    "int4": Limits(0.5, 0.35, 0.6, 0.07),
+}
 
 
-def limits_of(precision: str) -> Limits:
-    """A quantised file's levels are partly rounded again, which costs no more than int4 does."""
-    return _LIMITS.get(precision, _LIMITS["int4"])
+def limits_of(precision: str, stored_bits: Iterable[int] = ()) -> Limits:
+    """Where a quantised file's levels are not kept, they are rounded again with two more bits."""
+    return _LIMITS.get(precision) or _LIMITS["int6" if min(stored_bits, default=0) >= 4 else "int4"]
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from intarsia_worker.runners.base import NO_SLOT, Runner, StateMoves, StepBatch
 from intarsia_worker.runners.native.reference import REFERENCE, Sample
 from intarsia_worker.runners.stages import stage_errors, stage_names
 
-# Twice what rounding has been seen to do, and a wrong matrix is near 1.
-_TOLERANCE_INT8, _TOLERANCE = 0.25, 0.5
+# Rounding has been seen to reach 0.03 in int8 and 0.15 in int4, and a wrong matrix is near 1.
+_TOLERANCES, _TOLERANCE = {"int8": 0.25, "int6": 0.25}, 0.5
 # Rounding may give many tokens another expert, while a wrong matrix spoils them all.
 _QUANTILE = 0.25
 
@@ -23,7 +23,7 @@ def self_check(runner: Runner, spec: DecoderSpec, folder: Path, *environment: st
     passed = folder / f"passed-{hashlib.sha256(repr(environment).encode()).hexdigest()[:16]}"
     if passed.exists():
         return
-    tolerance = _TOLERANCE_INT8 if runner.precision == "int8" else _TOLERANCE
+    tolerance = _TOLERANCES.get(runner.precision, _TOLERANCE)
     for name, error in sample_errors(runner, spec, folder).items():
         if error > tolerance:
             raise ConfigError(

@@ -107,7 +107,7 @@ def _attend_in_pieces(group: _Group, queries: Tensor, pools: Tensor) -> Tensor:
 
 def _gather(pool: Tensor, slots: Tensor) -> Tensor:
     """[sequences, kv_heads, keys, head_size]."""
-    return pool.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2)
+    return pool.index_select(0, slots.flatten()).view(*slots.shape, *pool.shape[1:]).transpose(1, 2)
 
 
 def _neighbours(paging: Paging) -> Iterator[slice]:
