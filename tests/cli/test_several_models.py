@@ -86,8 +86,11 @@ def test_each_loads_by_any_door_and_keeps_its_embeddings_while_unloaded(tmp_path
             assert result.timeline.cached_pieces == result.timeline.pieces == len(pieces)
 
         wait_until_unloaded(serve)
-        asked = run("ask", "Why?", "--json", "--max-tokens=2", "--redis-url", serve.redis_url)
+        asked = run("ask", "Why?" * 400, "--json", "--max-tokens=2", "--redis-url", serve.redis_url)
         assert json.loads(asked.stdout)["model"] == reading
+        wait_until_unloaded(serve)
+        usage = http.post(CHAT, json=chat("Why?" * 400, model=reading)).json()["usage"]
+        assert usage["prompt_tokens_details"]["cached_tokens"] >= usage["prompt_tokens"] - 64 > 512
         wait_until_unloaded(serve)
         assert re.search(rf"{re.escape(seeing)} +unloaded", run("status", "--data-dir", tmp_path).stdout)
 

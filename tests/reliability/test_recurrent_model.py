@@ -71,6 +71,17 @@ def test_later_questions_and_turns_skip_the_prefix_and_answer_as_a_fresh_worker_
         assert (fresh.choices, cached(fresh)) == (reply.choices, 0)
 
 
+def test_a_next_turn_about_a_photo_starts_after_the_answer_that_its_template_rewrites(rig, ask, bias):
+    before, question = rig.metric("intarsia_forecast_tokens_total"), user(photo(4), "Why?")
+    first = ask(question, max_tokens=100, temperature=1, seed=1, logit_bias=bias({"x": 50, "y": 50}))
+    rig.wait_for_metric("intarsia_forecast_tokens_total", before + 6 * BLOCK)
+    turn = question, first.choices[0].message, user("And then?")
+    later = ask(*turn, logprobs=True)
+    assert cached(later) > first.usage.total_tokens - 2 * BLOCK
+    rig.workers[0].restart()
+    assert ask(*turn, logprobs=True).choices == later.choices
+
+
 def test_a_thought_and_a_call_in_its_own_format_and_then_the_result(ask, bias):
     leading = bias({"</think>": 9, "<tool_call>": 100, "<think>": -100})
     options = {"tools": TOOLS, "parallel_tool_calls": False, "reasoning_effort": "low"}

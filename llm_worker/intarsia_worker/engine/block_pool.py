@@ -8,6 +8,7 @@ class BlockPool:
     def __init__(self, num_blocks: int, max_evictable: int | None = None) -> None:
         self.num_blocks = num_blocks
         self._max_evictable = num_blocks if max_evictable is None else max_evictable
+        self.min_evictable = 0  # raises that limit for a while
         self._references = [0] * num_blocks
         # A stack, so that memory already touched is used again before any other.
         self._empty = list(reversed(range(num_blocks)))
@@ -80,7 +81,7 @@ class BlockPool:
                 self._evictable[block] = None
             else:
                 self._empty.append(block)
-        while len(self._evictable) > self._max_evictable:
+        while len(self._evictable) > max(self._max_evictable, self.min_evictable):
             self._empty.append(self._evict())
 
     def _evict(self) -> int:

@@ -1,8 +1,10 @@
 """Prompts that are expected to come, whose beginnings are computed while the engine is idle."""
 
+import time
 from collections import deque
 from dataclasses import replace
 
+from intarsia.telemetry.metrics import Metrics
 from intarsia.v1.jobs_pb2 import Sampling
 from intarsia_runtime.tokenizers.base import Tokenizer
 from intarsia_worker.engine.generation import Generation
@@ -10,6 +12,8 @@ from intarsia_worker.engine.prompt import Prompt
 from intarsia_worker.engine.stepper import Stepper
 
 MAX_FORECASTS = 8
+# A client that sends one request after another would otherwise wait for a forecast's step each time.
+QUIET_SECONDS = 0.2
 
 
 def forecast_of(prompt: Prompt, token_ids: list[int], tokenizer: Tokenizer) -> Generation:
@@ -28,26 +32,31 @@ def forecast_of(prompt: Prompt, token_ids: list[int], tokenizer: Tokenizer) -> G
 class Forecasts:
     """For the engine's thread. Between its steps a forecast holds nothing: its progress is in the cache."""
 
-    def __init__(self, stepper: Stepper) -> None:
+    def __init__(self, stepper: Stepper, metrics: Metrics) -> None:
+        self.busy_at = 0.0  # when the engine last had other work
+        self._metrics = metrics
         self._stepper = stepper
         self._waiting: deque[Generation] = deque(maxlen=MAX_FORECASTS)
 
     def add(self, forecast: Generation) -> None:
         self._waiting.append(forecast)
 
-    def step(self) -> bool:
-        """Takes the latest a little further, on an engine with no sequences. False if none is left."""
+    def step(self) -> float | None:
+        """For an engine with no sequences. Returns how soon to call again, or None if none is left."""
         if not self._waiting:
-            return False
+            return None
+        if (early := self.busy_at + QUIET_SECONDS - time.monotonic()) > 0:
+            return early
         stepper, sequence = self._stepper, (forecast := self._waiting[-1]).sequence
         size = stepper.runner.block_size
         if stepper.pool.is_cached(sequence.block_key((len(sequence.token_ids) - 1) // size - 1, size)):
             self._waiting.pop()  # it is done, or its prompt has come meanwhile
-            return True
+            return 0
         reached, sequence.num_computed_tokens = sequence.num_computed_tokens, 0
         stepper.add(forecast)
         stepper.scheduler.take_cached(sequence)
         if stepper.step() is None or sequence.num_computed_tokens <= reached:
             self._waiting.pop()
+        self._metrics.count("forecast_tokens", stepper.scheduler.num_prompt_tokens)
         stepper.remove(forecast)
-        return True
+        return 0

@@ -63,7 +63,7 @@ class PagedEngine:
         self._generations: dict[Request, list[Generation]] = {}
         self._requests: dict[Generation, Request] = {}
         self._unsent: dict[Generation, None] = {}
-        self._forecasts = Forecasts(self._stepper)
+        self._forecasts = Forecasts(self._stepper, metrics)
         self._prefixes: PrefixKeeper | None = None
         if runner.pool and any(shelf.max_bytes for shelf in shelves) and not family.decoder.pools:
             command = self._commands.put
@@ -173,8 +173,7 @@ class PagedEngine:
         self._is_stepping = True
         changed = self._stepper.step()
         is_idle = changed is None and not (self._generations or self._stepper.scheduler.sequences)
-        if is_idle and self._forecasts.step():
-            changed = []
+        idle_pause = self._forecasts.step() if is_idle else None
         self._is_stepping = False
         self._num_steps += 1
         now = time.monotonic()
@@ -186,7 +185,8 @@ class PagedEngine:
         else:
             self._send([g for g in changed if g.is_over or g.first_token_at >= started])
         if changed is None:
-            return None
+            return idle_pause
+        self._forecasts.busy_at = now
         return (now - started) / BACKGROUND_SHARE if self._should_yield_to_tower() else 0
 
     def _should_yield_to_tower(self) -> bool:

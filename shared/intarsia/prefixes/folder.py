@@ -19,7 +19,7 @@ from intarsia.settings import Settings
 T = TypeVar("T")
 
 DISK_RESERVE_BYTES = 2 * 2**30  # or a tenth of a small disk, stay free: the queue's files may be on it
-_UNFINISHED = ".unfinished"
+_WHOLE, _UNFINISHED = ".prefix", ".prefix-unfinished"  # no other file in the folder is touched
 _UNFINISHED_SECONDS = 60  # then its writer has died
 
 
@@ -43,7 +43,7 @@ class PrefixFolder:
         """The oldest first."""
         found = []
         with suppress(FileNotFoundError), os.scandir(self.path) as entries:
-            for entry in entries:
+            for entry in (each for each in entries if each.name.endswith((_WHOLE, _UNFINISHED))):
                 with suppress(FileNotFoundError):
                     status = entry.stat()
                     found.append(File(status.st_mtime, status.st_size, entry.path))
@@ -63,7 +63,7 @@ class PrefixFolder:
 
     async def read(self, name: str) -> bytes | None:
         with suppress(FileNotFoundError):
-            return await self._in_thread((self.path / name).read_bytes)
+            return await self._in_thread(self._file(name).read_bytes)
         return None
 
     async def renew(self, stamps: dict[str, float]) -> set[str]:
@@ -77,15 +77,18 @@ class PrefixFolder:
         return True
 
     async def discard(self, name: str) -> None:
-        await self._in_thread(lambda: (self.path / name).unlink(missing_ok=True))
+        await self._in_thread(lambda: self._file(name).unlink(missing_ok=True))
 
     async def sweep(self, before: float) -> None:
         await self._in_thread(lambda: remove(self.stale_files(before)))
 
+    def _file(self, name: str) -> Path:
+        return self.path / f"{name}{_WHOLE}"
+
     def _stamp(self, name: str) -> float:
         """0 for an entry that is missing or has expired."""
         try:
-            stamp = (self.path / name).stat().st_mtime
+            stamp = self._file(name).stat().st_mtime
         except FileNotFoundError:
             return 0
         return stamp if stamp > time.time() - self._ttl else 0
@@ -93,7 +96,7 @@ class PrefixFolder:
     def _renew(self, name: str, stamp: float) -> bool:
         if 0 < (old := self._stamp(name)) < stamp:
             with suppress(FileNotFoundError):
-                os.utime(self.path / name, (stamp, stamp))
+                os.utime(self._file(name), (stamp, stamp))
         return bool(old)
 
     def _make_room(self, num_bytes: int, stamp: float) -> int:
@@ -116,7 +119,7 @@ class PrefixFolder:
             with os.fdopen(descriptor, "wb") as file:
                 file.write(value)
             os.utime(draft, (stamp, stamp))
-            Path(draft).replace(self.path / name)
+            Path(draft).replace(self._file(name))
         finally:
             Path(draft).unlink(missing_ok=True)
 

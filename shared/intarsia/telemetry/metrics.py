@@ -16,6 +16,7 @@ COUNTERS = {
     "prefix_loaded_tokens": "Tokens that were loaded into the prefix cache instead of computed.",
     "prefix_saved_bytes": "Bytes of prefixes saved, by store.",
     "prefix_faults": "Damaged prefixes, and their stores' failures, by store and cause.",
+    "forecast_tokens": "Tokens of chats' next turns that idle workers computed ahead.",
     "generated_tokens": "Tokens generated.",
     "draft_tokens": "Tokens drafted by prompt look-up.",
     "accepted_draft_tokens": "Drafted tokens that were right.",

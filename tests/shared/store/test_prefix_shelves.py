@@ -94,7 +94,10 @@ async def test_files_are_private_and_leave_the_queue_its_disk(tmp_path, monkeypa
     folder = PrefixFolder(load_settings(data_dir=tmp_path / "data"))
     await put(folder, "entry", b"1", time.time())
     modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in tmp_path.rglob("*")}
-    assert modes == {"data": 0o700, "prefixes": 0o700, "entry": 0o600}
+    assert modes == {"data": 0o700, "prefixes": 0o700, "entry.prefix": 0o600}
+    (foreign := folder.path / "notes.txt").write_text("not ours")
+    await folder.sweep(time.time() + 1)
+    assert list(folder.path.iterdir()) == [foreign]
     usage = SimpleNamespace(free=folders.DISK_RESERVE_BYTES + 10, total=2**40)
     monkeypatch.setattr(folders.shutil, "disk_usage", lambda _: usage)
     assert await folder.make_room(100, 0) == 10

@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from intarsia_worker.engine import forecasts
 from intarsia_worker.engine.scheduler import FORECAST_BLOCKS
 from intarsia_worker.jobs.next_turn import next_turn
 from testbed.tiny_models import tiny_checkpoint
@@ -13,11 +14,17 @@ from tests.worker.engine.by_hand import running_engine, until
 from tests.worker.text.answers import job_of, text_side
 
 BLOCK = 16
+FORECAST = ("forecast_tokens", (), None)
 QUESTION = [{"role": "user", "content": "What is the weather like, and what should I wear today?"}]
 TEXT = "It is a sunny day, so wear something light and take a hat with you. " * 3 + "Enjoy it."
 THOUGHT = "The user asks about the weather, so let me think about it for a while.\n</think>\n\n"
 CALL = f"<tool_call>\n<function=note>\n<parameter=text>\n{TEXT}\n</parameter>\n</function>\n</tool_call>"
 TOOLS = [tool("note", text={"type": "string"})]
+
+
+@pytest.fixture(autouse=True)
+def _no_quiet_time(monkeypatch):
+    monkeypatch.setattr(forecasts, "QUIET_SECONDS", 0.01)
 
 
 @pytest.fixture
@@ -64,8 +71,7 @@ async def test_a_next_turn_starts_after_the_answer(side, thinks, calls, returns_
         prompt, answer, expected = await first_turn(engine, side, written, **fields)
         if needs_idle_time:
             engine.expect(prompt, expected)
-            steps = engine._num_steps
-            await until(lambda: engine._num_steps > steps + 2 and not engine._forecasts._waiting)
+            await until(lambda: engine._metrics._unsent.get(FORECAST) and not engine._forecasts._waiting)
         second = side.prompt_ids(history(answer, returns_thought), **fields)
         reply = await engine.ask(second)
         assert engine._stepper.state_pool.num_free >= engine._stepper.state_pool.num_blocks - 1

@@ -19,12 +19,19 @@ class Guard:
 
     def __init__(self, shelves: Sequence[Shelf], metrics: Metrics, consequence: str) -> None:
         self._rest_until = {shelf: 0.0 for shelf in shelves if shelf.max_bytes}
+        self._were_full: set[Shelf] = set()
         self._metrics = metrics
         self._consequence = consequence
 
     @property
     def shelves(self) -> list[Shelf]:
         return [shelf for shelf, until in self._rest_until.items() if until <= time.monotonic()]
+
+    def note_full(self, shelf: Shelf) -> None:
+        self._metrics.count("prefix_faults", store=shelf.name, cause="full")
+        if shelf not in self._were_full:
+            self._were_full.add(shelf)
+            log.info("a prefix was not saved whole (%s): there is too little free room", shelf.name)
 
     @contextmanager
     def using(self, shelf: Shelf) -> Iterator[None]:

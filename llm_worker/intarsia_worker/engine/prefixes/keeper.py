@@ -54,12 +54,13 @@ class PrefixKeeper:
         """Its prompt has been computed."""
         if save := self._saves.pop(request, None):
             save.token_seconds = self.loader.token_seconds
-            self.saver.add(save)
+            self.saver.add(save).add_done_callback(lambda _: self._spare_unsaved_blocks())
 
     def forget(self, request: Request) -> None:
         self._saves.pop(request, None)
         if load := self._loads.pop(request, None):
             load.cancel()
+            self._spare_unsaved_blocks()
 
     def around(self, step: Callable[[], float | None]) -> float | None:
         """For the engine's thread: a chore and then `step`, which like this returns how long to pause."""
@@ -85,9 +86,16 @@ class PrefixKeeper:
             if request.stored_at is not None:
                 text_keys = keys[: prompt.slots[0].position // size] if prompt.slots else keys
                 self._saves[request] = Save(keys, self.loader.num_cached_blocks(text_keys), request.stored_at)
+                self._spare_unsaved_blocks()
             self._command(partial(self._start, generations, intake))
         finally:
             self._command(intake.close)
+
+    def _spare_unsaved_blocks(self) -> None:
+        """A CPU's cache may be shorter than a prompt, whose end would then go before it is saved."""
+        blocks = self._cache.blocks
+        for_saving = blocks.min_evictable if self.saver.task else 0
+        blocks.min_evictable = max([for_saving, *(2 * len(save.keys) for save in self._saves.values())])
 
     def _start(self, generations: list[Generation], intake: Intake) -> None:
         for generation in generations:

@@ -43,9 +43,10 @@ class Saver:
         self._waiting: deque[Save] = deque(maxlen=MAX_WAITING)
         self._chances, self._counted_at = float(FIRST_CHANCES), time.monotonic()
 
-    def add(self, save: Save) -> None:
+    def add(self, save: Save) -> asyncio.Task[None]:
         self._waiting.append(save)
         self.task = self.task or asyncio.create_task(self._save_all())
+        return self.task
 
     async def _save_all(self) -> None:
         try:
@@ -68,7 +69,9 @@ class Saver:
         if not missing:
             return
         older = min(stamps.values()) - STAMP_STEP_SECONDS  # so that it drops no part of itself
-        room = await shelf.make_room(sum(entry.num_bytes for entry in missing), older)
+        room = await shelf.make_room(wanted := sum(entry.num_bytes for entry in missing), older)
+        if room < wanted:
+            self._guard.note_full(shelf)
         for entry in missing:
             room -= entry.num_bytes
             if room < 0 or not await self._write(save, entry, shelf, stamps[entry.name]):
