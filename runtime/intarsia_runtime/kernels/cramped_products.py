@@ -1,38 +1,35 @@
-"""The int8 product for AVX2, unrolled by hand so that its sums stay in the 16 registers."""
+"""The int8 product of a few rows on AVX2, where memory is the limit: wide tiles read nearly in order."""
 
 from intarsia_runtime.kernels.formats import GROUP, RECORD_BYTES
 from intarsia_runtime.kernels.language import F32, LANES, Bytes, Code, Floats, Ints, Value
 from intarsia_runtime.kernels.prefetching import PREFETCH_BYTES, prefetch_ahead
 from intarsia_runtime.kernels.vectors import broadcast_quad, dot, dot_start, pinned
 
-_TILE = 4  # rows times vectors
+CRAMPED_ROWS = 4  # also a tile's rows times its vectors
 _GROUP_BYTES = GROUP * GROUP
 
 
 def add_cramped_products(
     code: Code, inputs: Bytes, rows: Value, count: Value, groups: Value, block: Bytes, sums: Floats
 ) -> None:
-    for height in code.specialise(count.at_most(_TILE), _TILE):
-        width = _TILE // height * LANES  # the wider a tile, the more nearly it reads in order
+    """Does nothing for more than `CRAMPED_ROWS`."""
+    for height in code.specialise(count, CRAMPED_ROWS):
+        width = CRAMPED_ROWS // height * LANES
         for group in code.range(0, groups):
             records, weights = inputs + group * rows * RECORD_BYTES, block + group * _GROUP_BYTES
             for column in code.range(0, GROUP, width):
-                own, read = weights + column * 4, weights + column * GROUP
-                _multiply_tile(records, height, own, width, sums + column, read)
-                for row in code.range(_TILE, count, _TILE) if height == _TILE else ():
-                    for tile_rows in code.specialise((count - row).at_most(_TILE), _TILE):
-                        place = sums + row * GROUP + column
-                        _multiply_tile(records + row * RECORD_BYTES, tile_rows, own, width, place)
+                read = weights + column * GROUP
+                _multiply_tile(records, height, weights + column * 4, width, sums + column, read)
 
 
 def _multiply_tile(
-    records: Bytes, height: int, weights: Bytes, width: int, sums: Floats, read: Bytes | None = None
+    records: Bytes, height: int, weights: Bytes, width: int, sums: Floats, read: Bytes
 ) -> None:
     """Prefetches as many bytes ahead of `read` as it multiplies."""
     rows, columns = [records + row * RECORD_BYTES for row in range(height)], range(0, width, LANES)
     tile = [[dot_start((record + GROUP).cast(Ints) + 1)] * len(columns) for record in rows]
     for depth in range(0, GROUP, 4):
-        if read is not None and depth * width % (2 * PREFETCH_BYTES) == 0:
+        if depth * width % (2 * PREFETCH_BYTES) == 0:
             prefetch_ahead(read + depth * width, 2 * PREFETCH_BYTES)
         for index, at in enumerate(columns):
             vector = weights.vector(depth * GROUP + at * 4, 4 * LANES)

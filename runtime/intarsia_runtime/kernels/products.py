@@ -4,7 +4,7 @@ from collections.abc import Callable
 from enum import IntEnum
 from functools import partial
 
-from intarsia_runtime.kernels.cramped_products import add_cramped_products
+from intarsia_runtime.kernels.cramped_products import CRAMPED_ROWS, add_cramped_products
 from intarsia_runtime.kernels.formats import BLOCK_TRAILER_BYTES, GROUP, RECORD_BYTES, Matrix
 from intarsia_runtime.kernels.kept_formats import KEPT_BITS, is_kept, kept_group_bytes, scale_bytes
 from intarsia_runtime.kernels.kept_products import add_kept_products
@@ -158,7 +158,7 @@ def _add_products(
     """Each group of weights is read from memory once, and meets every row while it is in the cache."""
     if code.target.is_cramped:
         add_cramped_products(code, inputs, rows, count, groups, block, sums)
-        return
+        groups = (count > CRAMPED_ROWS).choose(groups, 0)  # or nothing is left to do
     height, width = code.target.tile_rows, code.target.tile_vectors * LANES
     # The tiles share the prefetching evenly, so that reading overlaps all of the arithmetic.
     tiles = (count + height - 1) // height * (GROUP // width)
