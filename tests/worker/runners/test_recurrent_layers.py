@@ -52,6 +52,7 @@ CASES = [
     case("tiny", "torch", "bf16", 0.1, threads=1),
     # On the same rounded weights, the worst row is 0.10 off. test_delta_net_kernels.py is exact.
     *(case(shape, "native", precision, 0.14) for shape in SHAPES for precision in ("int8", "int4")),
+    case(next(iter(SHAPES)), "native", "int6", 0.14),
     *(
         case("published", "torch", precision, tolerance, pytest.mark.gpu, device=device, graphs=graphs)
         for device in ("cuda", "xpu", "kunlun")
