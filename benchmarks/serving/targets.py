@@ -37,7 +37,7 @@ ROWS = (
     Row("pages", "pages/s", higher_is_better=True, lead=4),
     Row("large-photo", "s", lead=3.2),
     Row("large-prefill", "s", lead=4),
-    Row("large-decode-1", "tokens/s", higher_is_better=True, lead=1.4),
+    Row("large-decode-1", "tokens/s", higher_is_better=True, lead=1.5),
     Row("large-decode-long", "tokens/s", higher_is_better=True, lead=1.5),
     Row("large-decode-8", "tokens/s", higher_is_better=True, lead=3),
     Row("large-memory", "GB", lead=1.43),  # 0.7 of the peer's
