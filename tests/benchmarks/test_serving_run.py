@@ -166,10 +166,14 @@ def test_pages_are_timed_alone_and_then_together_on_a_server_that_has_forgotten_
 def test_the_large_profile_sends_hot_requests_that_no_cache_has_seen(run, tmp_path):
     status, results = run({"one": ""}, "--profile", "large", "--rounds", 2)
 
-    assert status == 0 and list(results.servers["one"].samples) == workloads.PROFILE_WORKLOADS["large"]
+    rows = {*workloads.PROFILE_WORKLOADS["large"], "large-prefix-new"}
+    assert status == 0 and set(results.servers["one"].samples) == rows
     timed = [request for request in requests_in(tmp_path / "one") if request["question"] != "Hello."]
     assert all(request["temperature"] == 1 and "151645" in request["logit_bias"] for request in timed)
-    assert len({(request["image"], request["question"][:100]) for request in timed}) == len(timed) == 24
+    *timed, _, _, new, seen = timed  # of large-prefix
+    assert new["pid"] != seen["pid"] and new["question"] != seen["question"]
+    assert new["question"].split()[:4000] == seen["question"].split()[:4000]
+    assert len({(each["image"], each["question"][:100]) for each in (*timed, new)}) == len(timed) + 1 == 25
     lengths = Counter(len(request["question"].split()) for request in timed)
     assert lengths[4000] == lengths[8000] == 2
 
