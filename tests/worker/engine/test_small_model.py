@@ -114,6 +114,25 @@ def test_any_drafter_leaves_any_mix_of_answers_as_they_were(seed, monkeypatch):
     assert counts and not drafter._lanes
 
 
+@pytest.mark.parametrize("method", ["prepare", "guess", "observe", "forget", "_fitted"])
+def test_a_drafter_that_fails_is_dropped_and_the_answers_go_on(method, monkeypatch, caplog):
+    bench, calls = bench_of("qwen3"), []
+    sound = getattr(drafter := twin(bench), method)
+
+    def failing(*arguments):
+        calls.append(method)
+        if len(calls) == 2:
+            raise MemoryError
+        return sound(*arguments)
+
+    def choices():
+        return [of_text(bench, "Pears?", temperature=1, max_tokens=count) for count in (20, 30, 60)]
+
+    monkeypatch.setattr(drafter, method, failing)
+    assert run(drafting_engine(bench, drafter), *choices()) == run(bench.engine(), *choices())
+    assert len(calls) == 2 and "goes on without it" in caplog.text
+
+
 def test_a_prompt_is_read_after_the_first_token_in_parts_and_once_for_a_chat(monkeypatch):
     bench, text = bench_of("qwen3"), "".join(random.Random(0).choices("abcdefgh ", k=400))
     engine = drafting_engine(bench, drafter := twin(bench))

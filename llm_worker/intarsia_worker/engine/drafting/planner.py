@@ -3,9 +3,11 @@
 All costs are counted in tokens: those that the streams would make in that time, at their present rate.
 """
 
+import logging
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from statistics import fmean
 
 from intarsia.errors import IntarsiaError
@@ -14,6 +16,8 @@ from intarsia_worker.engine.drafting.lookup import MAX_GROWTH, TextDrafter
 from intarsia_worker.engine.drafting.measures import Costs, Odds
 from intarsia_worker.engine.generation import Generation
 from intarsia_worker.runners.base import StepBatch
+
+log = logging.getLogger(__name__)
 
 # A model that does not pay still drafts for one stream, in this many steps out of that many.
 TRIAL_STEPS, TRIAL_PERIOD = 4, 96
@@ -54,7 +58,8 @@ class Planner:
             for draft, hint in zip(drafts, self._text.guess(drafts), strict=True):
                 draft.hint = hint
             if self.model and may_ask_model and self._rate:
-                self._ask(self.model, drafts)
+                with self._dropping_a_faulty_model():
+                    self._ask(self.model, drafts)
             for draft in drafts:
                 if not draft.guesses:
                     self._extend(draft, draft.hint)
@@ -71,12 +76,23 @@ class Planner:
             undrafted = self._step_seconds.of(len(checked)) * num_new / len(checked)
             self._gains.append((undrafted, self._step_seconds.of(rows) + self._call_seconds))
         if self.model:
-            self.model.observe(batch, computed)
+            with self._dropping_a_faulty_model():
+                self.model.observe(batch, computed)
 
     def forget(self, generation: Generation) -> None:
         self._text.forget(generation)
         if self.model:
-            self.model.forget(generation)
+            with self._dropping_a_faulty_model():
+                self.model.forget(generation)
+
+    @contextmanager
+    def _dropping_a_faulty_model(self) -> Iterator[None]:
+        """It only guesses, and changes nothing that the decoder reads, so no job need suffer."""
+        try:
+            yield
+        except Exception:
+            log.exception("the draft model failed, so this worker goes on without it")
+            self.model = None
 
     def _tokens_a_second(self, num_streams: int) -> float:
         if not self._gains:
