@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -113,10 +113,21 @@ def _one_download(model: str) -> Iterator[None]:
     """Or the worker and the encoder would each show the same download."""
     from huggingface_hub import constants
 
-    locks = Path(constants.HF_HUB_CACHE, ".locks", f"models--{model.replace('/', '--')}")
+    repository = f"models--{model.replace('/', '--')}"
+    locks = Path(constants.HF_HUB_CACHE, ".locks", repository)
     locks.mkdir(parents=True, exist_ok=True)
     with taking_turns(locks / "intarsia.lock", f"Waiting for another download of {model}"):
+        _remove_killed_downloads(Path(constants.HF_HUB_CACHE, repository, "blobs"), locks)
         yield
+
+
+def _remove_killed_downloads(blobs: Path, locks: Path) -> None:
+    """Each has a name of its own, and is never resumed. One that is still being written is locked."""
+    from filelock import FileLock
+
+    for part in blobs.glob("*.*.incomplete"):
+        with suppress(OSError), FileLock(locks / f"{part.name.partition('.')[0]}.lock", timeout=0):
+            part.unlink()
 
 
 def unfetched_from(path: Path) -> str | None:

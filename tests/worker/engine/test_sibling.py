@@ -7,7 +7,9 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+from filelock import FileLock
 
+from intarsia.errors import ConfigError
 from intarsia.settings import load_settings
 from intarsia.telemetry.metrics import Metrics
 from intarsia.v1.jobs_pb2 import Sampling
@@ -98,6 +100,17 @@ async def test_it_drafts_with_no_flag_and_says_so(cached_sibling, caplog):
 async def test_a_failed_download_stops_nothing(cached_sibling, caplog):
     shutil.rmtree(cached_sibling.parent.parent)
     assert not await serve_until(caplog, "going on without a/small: cannot download")
+
+
+def test_downloads_that_ended_with_their_workers_do_not_pile_up(cached_sibling, tmp_path):
+    repository = cached_sibling.parent.parent
+    shutil.rmtree(cached_sibling)
+    (blobs := repository / "blobs").mkdir()
+    for name in ("killed.1a.incomplete", "killed.2b.incomplete", "running.3c.incomplete", "whole"):
+        (blobs / name).touch()
+    with FileLock(tmp_path / ".locks" / repository.name / "running.lock"), pytest.raises(ConfigError):
+        load_family(load_settings(model="a/small"))
+    assert {path.name for path in blobs.iterdir()} == {"running.3c.incomplete", "whole"}
 
 
 async def test_a_damaged_one_stops_nothing(cached_sibling, caplog):
