@@ -5,6 +5,7 @@ A round trip costs more CPU than the script that it carries, and requests arrive
 
 import asyncio
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from redis.asyncio import Redis
@@ -14,6 +15,7 @@ from intarsia.errors import Unavailable
 from intarsia.queue.lua import script
 
 MAX_CALLS = 64  # a batch takes no more callers, since Redis serves nobody else while it runs one
+MAX_BYTES = 2**20  # a larger call goes alone, since Redis may refuse it, and then all that came with it
 REPLICA_WAIT_MS = 3000
 
 Call = Sequence[Any]  # the shard, and then the script's arguments
@@ -25,14 +27,17 @@ class BatchedScript:
         self._redis = redis
         self._script = script(redis, name)
         self._waiting: Batch = []
+        self._waiting_bytes = 0
         self._sending: set[asyncio.Task[None]] = set()
 
     async def __call__(self, calls: Sequence[Call]) -> list[Any]:
         """A reply for each. An error of one call is raised only to its own caller."""
-        if not 0 < len(self._waiting) < MAX_CALLS:
-            self._waiting = []
+        size = sum(len(argument) for call in calls for argument in call if isinstance(argument, bytes))
+        if not 0 < len(self._waiting) < MAX_CALLS or self._waiting_bytes + size > MAX_BYTES:
+            self._waiting, self._waiting_bytes = [], 0
             self._sending.add(task := asyncio.create_task(self._answer(self._waiting)))
-            task.add_done_callback(self._sending.discard)
+            task.add_done_callback(partial(self._end, self._waiting))
+        self._waiting_bytes += size
         self._waiting.append((calls, answer := asyncio.get_running_loop().create_future()))
         replies: list[Any] = await answer
         for reply in replies:
@@ -49,7 +54,6 @@ class BatchedScript:
         if batch is self._waiting:
             self._waiting = []
         calls = [call for own_calls, _ in batch for call in own_calls]
-        replies: list[Any] = [Unavailable("the connection to the queue was closed")] * len(calls)
         try:
             replies = await self._send(calls)
             if isinstance(replies[0], NoScriptError):
@@ -57,12 +61,20 @@ class BatchedScript:
                 replies = await self._send(calls)
         except Exception as error:
             replies = [error] * len(calls)
-        finally:
-            in_order = iter(replies)
-            for own_calls, answer in batch:
-                own_replies = [next(in_order) for _ in own_calls]
-                if not answer.done():  # its caller may have been cancelled
-                    answer.set_result(own_replies)
+        in_order = iter(replies)
+        for own_calls, answer in batch:
+            own_replies = [next(in_order) for _ in own_calls]
+            if not answer.done():  # its caller may have been cancelled
+                answer.set_result(own_replies)
+
+    def _end(self, batch: Batch, task: asyncio.Task[None]) -> None:
+        """A callback, since a task that is cancelled before it starts runs none of its code."""
+        self._sending.discard(task)
+        if batch is self._waiting:
+            self._waiting = []
+        for _, answer in batch:
+            if not answer.done():
+                answer.set_result([Unavailable("the connection to the queue was closed")])
 
     async def _send(self, calls: list[Call]) -> list[Any]:
         return await self._execute([self._command(call) for call in calls])

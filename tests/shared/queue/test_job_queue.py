@@ -210,6 +210,28 @@ async def test_a_burst_shares_one_round_trip_and_each_caller_gets_its_own_outcom
     assert (type(error), type(unknown), status.state) == (Unavailable, NotFound, "queued")
 
 
+async def test_an_upload_that_redis_refuses_fails_no_other_of_its_burst(rig):
+    before = await rig.redis.config_get("proto-max-bulk-len")
+    await rig.redis.config_set("proto-max-bulk-len", 2**20)
+    try:
+        burst = (rig.submit(upload=upload) for upload in (b"1", bytes(2**21), b"2"))
+        outcomes = await asyncio.gather(*burst, return_exceptions=True)
+    finally:
+        await rig.redis.config_set(*before.popitem())
+    assert [*map(type, outcomes)] == [str, Unavailable, str]
+
+
+async def test_a_call_that_meets_the_closing_of_the_queue_ends(rig):
+    job_id = await rig.submit()
+    asked = asyncio.create_task(rig.queue.status(job_id))
+    await asyncio.sleep(0)
+    await rig.queue.close()
+    async with asyncio.timeout(10):
+        with pytest.raises(Unavailable, match="closed"):
+            await asked
+        assert (await rig.queue.status(job_id)).state == "queued"
+
+
 async def test_a_new_job_that_ended_before_it_was_followed_is_read_and_its_channel_left(rig):
     job_id = await rig.submit()
     await rig.write(*await rig.claim(), "a", final=True)
