@@ -31,6 +31,7 @@ class File(NamedTuple):
 
 class PrefixFolder:
     name = "disk"
+    deleted_at = 0.0
 
     def __init__(self, settings: Settings) -> None:
         self.path = settings.data_dir / "prefixes"

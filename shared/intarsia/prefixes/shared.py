@@ -67,6 +67,7 @@ return #names
 
 class SharedPrefixes:
     name = "redis"
+    deleted_at = 0.0
 
     def __init__(self, redis: Redis, settings: Settings) -> None:
         self.max_bytes = int(settings.prefix_shared_mb * 2**20)

@@ -16,6 +16,7 @@ class Shelf(Protocol):
 
     name: str
     max_bytes: int
+    deleted_at: float  # as its `Sweeper` last heard. An entry with an earlier stamp must not be written
 
     async def present(self, names: Sequence[str]) -> set[str]: ...
 

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 DELETED_AT_KEY = f"{KEY_PREFIX}{{fleet}}:deleted-at"
 LOOK_SECONDS = 10.0
 SWEEP_SECONDS = 300.0
-# Every look sweeps for this long after a deletion, since a request from before it may still be saving.
+# Every look sweeps for this long after a deletion, since a write from before it may still be under way.
 _RECENT_SECONDS = 60.0
 _REMEMBERED_SECONDS = 30 * 86400  # for a machine that was off
 
@@ -70,6 +70,7 @@ class Sweeper:
         if self._swept_at < max(self._deleted_at + _RECENT_SECONDS, now - SWEEP_SECONDS):
             self._swept_at = now
             for shelf in self._shelves:
+                shelf.deleted_at = self._deleted_at
                 try:
                     await shelf.sweep(self._deleted_at)
                 except OSError as error:

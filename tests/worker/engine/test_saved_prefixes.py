@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 
 from intarsia.prefixes.folder import PrefixFolder
+from intarsia.prefixes.upkeep import Sweeper, note_deletion
 from intarsia.settings import load_settings
+from intarsia.transport.connections import connect
 from intarsia_runtime.kernels.targets import best_target
 from intarsia_worker.engine import stepper
 from intarsia_worker.engine.prefixes import entries, loading, saving
@@ -174,6 +176,18 @@ async def test_a_private_prompt_leaves_nothing_even_where_another_shares_its_beg
     async with start(family) as engine:
         assert 512 <= (await ask(engine, private, is_stored=False)).cached <= 600
     assert folder.files() == files  # nor does its use keep any longer
+
+
+async def test_a_prompt_that_was_accepted_before_a_deletion_is_not_saved_after_it(start, folder, redis_url):
+    async with connect(redis_url) as queue:
+        await note_deletion(queue)
+        await Sweeper(queue, [folder]).look()
+    async with start() as engine:
+        await engine.ask(TEXT, stored_at=time.time() - 200)
+        await until(lambda: not engine._prefixes.saver.task)
+        assert not folder.files()
+        await ask(engine, TEXT)
+        assert folder.files()
 
 
 async def test_few_prompts_that_may_not_come_again_are_saved_but_repeated_text_always(

@@ -74,7 +74,8 @@ class Saver:
             self._guard.note_full(shelf)
         for entry in missing:
             room -= entry.num_bytes
-            if room < 0 or not await self._write(save, entry, shelf, stamps[entry.name]):
+            is_deleted = save.accepted_at < shelf.deleted_at  # its prompt may have waited for minutes
+            if is_deleted or room < 0 or not await self._write(save, entry, shelf, stamps[entry.name]):
                 return
 
     async def _write(self, save: Save, entry: Entry, shelf: Shelf, stamp: float) -> bool:
