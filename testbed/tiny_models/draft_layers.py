@@ -75,6 +75,9 @@ def mtp_weights(weights, seed):
         shapes[f"mtp.{name}.weight"] = torch.Size((hidden,))
     flat = {name: (s[:-1].numel(), s[-1]) if len(s) == 3 else s for name, s in shapes.items()}
     noise = parts.random_weights(flat, seed, [], "")
+    gains = noise["mtp.layers.0.self_attn.q_norm.weight"]
+    gains[: len(gains) // 4] *= 2  # of the values that are rotated, so that positions matter
+    gains[len(gains) // 4 :] /= 4
     # Gains are stored less 1.
     return {name: noise[name].view(shape) - int(len(shape) == 1) for name, shape in shapes.items()}
 

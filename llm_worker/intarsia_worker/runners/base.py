@@ -92,10 +92,13 @@ class Runner(ABC):
         """With a `draft_spec`: the decoder's outputs for some of the latest step's logit rows."""
         raise NotImplementedError
 
-    def guess(self, batch: StepBatch, earlier: FloatArray) -> tuple[FloatArray, FloatArray]:
+    def guess(
+        self, batch: StepBatch, earlier: FloatArray, reach: int | None
+    ) -> tuple[FloatArray, FloatArray]:
         """With a `draft_spec`: the draft layers' logits and outputs, for one token of each sequence.
 
         `earlier` are the outputs for the tokens before. The logits are valid until the next call.
+        Those of ids from `reach` on may be left out, as may unlikely ones, and are then minus infinity.
         """
         raise NotImplementedError
 

@@ -1,5 +1,6 @@
 """A checkpoint's draft layers beside Transformers'. Wrong ones would change no answer, and only be slow."""
 
+import copy
 import shutil
 from collections import defaultdict
 from contextlib import contextmanager
@@ -26,7 +27,7 @@ from intarsia_runtime.tokenizers import load_tokenizer
 from intarsia_worker.engine.drafting.base import Guess
 from intarsia_worker.engine.drafting.choice import open_drafter
 from intarsia_worker.engine.drafting.lookup import TextDrafter
-from intarsia_worker.engine.drafting.own_layers import OwnLayersDrafter
+from intarsia_worker.engine.drafting.own_layers import RECENT_TOKENS, OwnLayersDrafter
 from intarsia_worker.engine.drafting.planner import Planner
 from intarsia_worker.engine.drafting.sibling import bring_in
 from intarsia_worker.engine.generation import Generation
@@ -38,11 +39,13 @@ from testbed.building import building_in_process
 from testbed.tiny_models import tiny_checkpoint
 from tests.runtime.models.helpers import open_model, picture, tiny_family, turn
 from tests.support import oracle
+from tests.support.dequantised import round_trip
 from tests.support.oracle_drafts import AssistantOracle, MtpOracle
 
 pytestmark = pytest.mark.skipif(not host_targets(), reason="this CPU cannot run the native kernels")
 
 NAMES = ("qwen3_5_mtp", "qwen3_5_moe_mtp", "gemma4", "gemma4_moe")
+GUESS_FROM = "intarsia_worker.engine.drafting.own_layers.guess_from"
 ANSWER_TOKENS = 40
 MOST_GUESSES = 4
 WRONG_AT = (0, 2, 3)  # of every ten positions, so that drafts fail after none, one and all of their guesses
@@ -72,7 +75,7 @@ class Scripted(OwnLayersDrafter):
 
     def guess(self, drafts):
         rows = []
-        with patch("intarsia_worker.engine.drafting.own_layers.guess_from", lambda row, _: rows.append(row)):
+        with patch(GUESS_FROM, lambda row, _: rows.append(row)):
             super().guess(drafts)
         guesses = []
         for draft, row in zip(drafts, rows, strict=True):
@@ -88,16 +91,23 @@ class Bench:
     def __init__(self, name, model=None):
         self.family = open_model(model or tiny_checkpoint(name))
         self.reference = oracle.load(tiny_checkpoint(name))
-        self.tokenizer = load_tokenizer(self.family)
+        self.tokenizer, network = load_tokenizer(self.family), copy.deepcopy(self.reference.network)
         settings = load_settings(backend="native", precision="int8", kv_cache_mb=48, threads=1)
         with building_in_process():
             self.runner = open_runner(self.family, settings)
             if name.startswith("gemma"):
                 folder = tiny_checkpoint(f"{name}_assistant")
                 self.runner.add_draft_layers(open_model(folder).layers_for(self.family))
-                self.oracle = AssistantOracle(self.reference.network, folder)
+                self.oracle = AssistantOracle(network, folder)
             else:
-                self.oracle = MtpOracle(self.reference.network)
+                self.oracle = MtpOracle(network)
+        # With the same rounded weights, the limit can lie below what a position that is one off does.
+        for layer in torch.nn.ModuleList(
+            [network.get_decoder(), network.lm_head, self.oracle.drafter]
+        ).modules():
+            if isinstance(layer, torch.nn.Linear):
+                weight = layer.weight.detach().numpy()
+                weight[:] = round_trip(weight)
 
     @cache  # noqa: B019
     def question(self, text, with_image=True):
@@ -161,7 +171,7 @@ class Bench:
         # At a near-tie, rounding may choose another expert or cluster, and so a few guesses are further off.
         assert sum(same_clusters) >= 0.7 * len(same_clusters)
         assert sorted(errors) == list(range(MOST_GUESSES + 1))
-        return max(map(np.median, errors.values()))
+        return np.max([np.median(each) for each in errors.values()])
 
 
 @pytest.fixture(scope="module", params=NAMES)
@@ -213,6 +223,26 @@ def changed_copy(name, folder, **tensors):
     for shard in folder.glob("*.safetensors"):
         save_file({key: tensors.get(key, own).clone() for key, own in load_file(shard).items()}, shard)
     return folder
+
+
+@pytest.mark.parametrize(("earlier", "latest", "reach"), [(300, 70, 128), (5, 191, 192), (5, 192, 256)])
+def test_the_head_is_read_as_far_as_the_latest_words_reach(earlier, latest, reach):
+    family = open_model(model := tiny_checkpoint("qwen3_5_mtp"))
+    (drafter, runner), tokenizer, rows = drafter_of(model), load_tokenizer(family), []
+    controls = [token.id for token in tokenizer.control_tokens.values()]
+    token_ids = [earlier, *[5] * RECENT_TOKENS, latest, *controls]
+    prompt = Prompt(token_ids, [], family.rotary(len(token_ids), []))
+    for each in (drafter, OwnLayersDrafter(runner)):
+        engine = Stepper(runner, family.decoder, load_settings(), Metrics())
+        engine.planner.model = each
+        engine.add(
+            Generation(prompt, Sampling(max_tokens=4, logit_bias={9: 100}), tokenizer, max_total_tokens=512)
+        )
+        with always_drafting(), patch(GUESS_FROM, lambda row, _: rows.append(row.copy()) or []):
+            list(iter(engine.step, None))
+    short, whole = rows
+    np.testing.assert_array_equal(short[:reach], whole[:reach])
+    assert np.isneginf(short[reach:]).all() and np.isfinite(whole).all()
 
 
 @pytest.mark.parametrize("off", [{"draft_model": "none"}, {"speculative_tokens": 0}, {"backend": "torch"}])

@@ -39,7 +39,7 @@ def open_drafter(
             log.warning("--draft-model is not used, since this model and these settings allow no drafts")
         return None
     if not (model := settings.named_draft_model):
-        return _open_own_layers(family, runner)
+        return _open_own_layers(family, tokenizer, runner)
     try:
         small = load_family(own := drafter_settings(settings, model))
         if isinstance(small, DecoderFamily) and (
@@ -85,11 +85,12 @@ def open_small_model(small: DecoderFamily, family: DecoderFamily, settings: Sett
     return drafter
 
 
-def _open_own_layers(family: DecoderFamily, runner: Runner) -> Drafter | None:
+def _open_own_layers(family: DecoderFamily, tokenizer: Tokenizer, runner: Runner) -> Drafter | None:
     if layers := family.draft_layers:
         if runner.draft_spec:
             log.info(_DRAFTING, layers.name)
-            return OwnLayersDrafter(runner)
+            num_words = min((token.id for token in tokenizer.control_tokens.values()), default=0)
+            return OwnLayersDrafter(runner, num_words if 2 * num_words > family.decoder.vocab_size else 0)
         if runner.name != "native":
             log.info("the model drafts with %s only on the native back end", layers.name)
     return None

@@ -12,6 +12,10 @@ from intarsia_worker.engine.drafting.guessing import guess_from
 from intarsia_worker.engine.generation import Generation
 from intarsia_worker.runners.base import Runner, StepBatch
 
+# The head is most of a guess's cost, so it is read only as far as the highest id among this many tokens.
+# In any language, about one token in that many lies beyond.
+RECENT_TOKENS = 64
+
 
 @dataclass(frozen=True, slots=True)
 class _Output:
@@ -20,8 +24,10 @@ class _Output:
 
 
 class OwnLayersDrafter(Drafter):
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, num_words: int = 0) -> None:
+        """`num_words`, if given, is how many ids come before the control tokens, the commonest first."""
         assert runner.draft_spec
+        self._num_words = num_words
         self._runner, self._keeps_keys = runner, runner.draft_spec.keeps_keys
         self._decoders: dict[Generation, _Output] = {}  # the latest of each stream
         self._chains: dict[Generation, FloatArray] = {}  # what its draft's next guess starts from
@@ -49,10 +55,14 @@ class OwnLayersDrafter(Drafter):
         if short := [draft for draft in drafts if len(draft.token_ids) < self._runner.block_size]:
             generations = [draft.generation for draft in short]
             earlier = np.stack([self._chains[generation] for generation in generations])
-            logits, outputs = self._runner.guess(self._batch(short), earlier)
+            logits, outputs = self._runner.guess(self._batch(short), earlier, self._reach(generations))
             self._chains.update(zip(generations, outputs, strict=True))
             guesses |= {draft: guess_from(row, draft.draw) for draft, row in zip(short, logits, strict=True)}
         return list(guesses.values())
+
+    def _reach(self, generations: list[Generation]) -> int | None:
+        recent = chain(*(each.sequence.token_ids[-RECENT_TOKENS:] for each in generations))
+        return max((each + 1 for each in recent if each < self._num_words), default=None)
 
     def _is_current(self, generation: Generation) -> bool:
         output = self._decoders.get(generation)

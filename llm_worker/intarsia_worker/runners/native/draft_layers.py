@@ -19,7 +19,7 @@ from intarsia.errors import ConfigError
 from intarsia.settings import Settings
 from intarsia.tensors import FloatArray
 from intarsia_runtime.kernels.attention import PagedKernels
-from intarsia_runtime.kernels.formats import GROUP, padded
+from intarsia_runtime.kernels.formats import GROUP, Matrix, padded
 from intarsia_runtime.kernels.library import Library
 from intarsia_runtime.kernels.memory import Scratch, allocate
 from intarsia_runtime.kernels.products import Finish
@@ -35,6 +35,7 @@ from intarsia_worker.runners.native.step import Step
 log = logging.getLogger(__name__)
 
 _ROWS_PER_TASK = 8
+_HEAD_PARTS = 16  # a guess reads the first of them, as many as it needs
 
 Arrays = dict[str, NDArray[Any]]
 Values = dict[str, int | NDArray[Any]]
@@ -75,10 +76,15 @@ class _DraftStep(Step):
 
     def give(self, **matrices: str) -> "_DraftStep":
         """By the name of each result, the matrix that makes it of the normalised stream."""
-        self._normalise(self._spec.norm, "norm")
+        if matrices:
+            self._normalise(self._spec.norm, "norm")
         for out, matrix in matrices.items():
             self._multiply("records", matrix, Finish.STORE, out)
         return self
+
+    def score(self, head: Matrix) -> "_DraftStep":
+        self._weights = {**self._weights, "head": head}
+        return self.give(draft_logits="head")
 
     def _reach(self, attention: Attention) -> dict[str, Argument]:
         reach = super()._reach(attention)
@@ -114,16 +120,16 @@ class NativeDraftLayers:
     def attach(self, library: Library, pool: NDArray[Any], paged: PagedKernels, states: FloatArray) -> None:
         spec, width, weights = self.spec, self._decoder.hidden_size, self._weights
         step = partial(_DraftStep, library, self.whole, weights, pool, paged, states, {}, range(0))
-        results = {"draft_outputs": "output"} if spec.has_own_head else {}
+        results, head = {"draft_outputs": "output"} if spec.has_own_head else {}, weights["head"]
         if clusters := spec.clusters:
-            results["draft_scores"], head = "router", weights["head"]
+            results["draft_scores"] = "router"
             self._clusters = head.view(np.int8).reshape(clusters.count, -1)
             self._members = weights["token_order"].astype(np.int32).reshape(clusters.count, -1)
             self._chosen = allocate((clusters.num_active, self._clusters.shape[1]), np.int8)
-            weights["chosen"] = self._chosen.reshape(-1).view(head.dtype)
-            self._chosen_step = step().give(draft_logits="chosen")
+            heads = [self._chosen.reshape(-1).view(head.dtype)]
         else:
-            results["draft_logits"] = "head"
+            heads = [head[: -(-len(head) * part // _HEAD_PARTS)] for part in range(1, _HEAD_PARTS + 1)]
+        self._head_steps = {len(each) * GROUP: step().score(each) for each in heads}  # by their outputs
         self._guess_step = step().join(spec, width).pass_layers(spec).give(**results)
         if spec.keeps_keys:
             self._keys_step = step().join(spec, width).store_keys()
@@ -146,30 +152,41 @@ class NativeDraftLayers:
         run(self._keys_step, rows, dict(values), self._scratch)
 
     def guess(
-        self, run: Run, rows: Arrays, values: Values, earlier: FloatArray
+        self, run: Run, rows: Arrays, values: Values, earlier: FloatArray, reach: int | None
     ) -> tuple[FloatArray, FloatArray]:
         """As `Runner.guess`. `rows["hidden"]` has the tokens' embeddings."""
         spec, count, vocab_size = self.spec, len(earlier), self._decoder.vocab_size
-        logits, outputs = self._scratch.take("logits", count, padded(vocab_size)), np.empty_like(earlier)
         rows = rows | {"embedded": rows["hidden"], "earlier": earlier, "hidden": self._stream(count)}
-        rows |= {"ones": np.ones(count, np.int32), "draft_logits": logits, "draft_outputs": outputs}
+        rows |= {"ones": np.ones(count, np.int32), "draft_outputs": (outputs := np.empty_like(earlier))}
         if spec.clusters:
             rows["draft_scores"] = self._scratch.take("draft_scores", count, padded(spec.clusters.count))
         run(self._guess_step, rows, values, self._scratch)
-        for index in range(count) if spec.clusters else ():
-            self._score_best_clusters(run, {name: array[index : index + 1] for name, array in rows.items()})
         if not spec.has_own_head:
             outputs = _normalised(rows["hidden"], spec.hidden_size, spec.norm.eps, self._weights["norm"])
-        return logits[:, :vocab_size], outputs
+        logits = self._scratch.take("logits", count, vocab_size)
+        logits.fill(-np.inf)
+        if spec.clusters:
+            for index, row in enumerate(logits):
+                self._score_best_clusters(
+                    run, {name: each[index : index + 1] for name, each in rows.items()}, row
+                )
+        else:
+            width = next(width for width in self._head_steps if width >= (reach or vocab_size))
+            logits[:, :width] = self._score(run, rows, width)[:, :vocab_size]
+        return logits, outputs
 
-    def _score_best_clusters(self, run: Run, row: Arrays) -> None:
+    def _score_best_clusters(self, run: Run, row: Arrays, logits: FloatArray) -> None:
         count, num_active = len(self._clusters), len(self._chosen)
         best = np.argpartition(row["draft_scores"][0, :count], -num_active)[-num_active:]
         self._clusters.take(best, 0, self._chosen, "clip")  # in any other mode, it copies twice
-        scored = self._scratch.take("scored", 1, num_active * self._members.shape[1])
-        run(self._chosen_step, row | {"draft_logits": scored}, {}, self._scratch)
-        row["draft_logits"].fill(-np.inf)
-        row["draft_logits"][0, self._members[best].ravel()] = scored[0]
+        token_ids = self._members[best].ravel()
+        logits[token_ids] = self._score(run, row, len(token_ids))[0]
+
+    def _score(self, run: Run, rows: Arrays, width: int) -> FloatArray:
+        count = len(rows["hidden"])
+        scored = self._scratch.take("scored", count * width, 1).reshape(count, width)
+        run(self._head_steps[width], rows | {"draft_logits": scored}, {}, self._scratch)
+        return scored
 
     def _stream(self, count: int) -> FloatArray:
         return self._scratch.take("hidden", count, padded(self.spec.hidden_size))

@@ -145,11 +145,13 @@ class NativeRunner(Runner):
         assert self._draft
         return self._draft.outputs_of(self._hidden.take(np.array(rows, np.intp), 0))
 
-    def guess(self, batch: StepBatch, earlier: FloatArray) -> tuple[FloatArray, FloatArray]:
+    def guess(
+        self, batch: StepBatch, earlier: FloatArray, reach: int | None
+    ) -> tuple[FloatArray, FloatArray]:
         assert self._draft
         rows = self._rotations(batch) | self._address(batch)
         values = self._embed(batch, rows) | {"block_ids": np.ascontiguousarray(batch.block_ids, np.int32)}
-        return self._draft.guess(self._run, rows, values, earlier)
+        return self._draft.guess(self._run, rows, values, earlier, reach)
 
     def _run(
         self, step: Step, rows: dict[str, NDArray[Any]], values: Values, scratch: Scratch | None = None
