@@ -103,9 +103,8 @@ def report(contenders, steps, options):
     plain = contenders.pop(UNDRAFTED)
     guess = median(seconds for each in contenders.values() for seconds in each.engine.planner.model.seconds)
     rows = {count: median(steps[count]) for count in sorted(steps) if len(steps[count]) >= 5}
-    print(
-        f"Undrafted, in {plain.engine.runner.precision}: {options.tokens / median(plain.seconds):.1f} tokens a second"
-    )
+    rate = options.tokens / median(plain.seconds)
+    print(f"Undrafted, in {plain.engine.runner.precision}: {rate:.1f} tokens a second")
     print(f"A guess: {1000 * guess:.2f} ms, {guess / rows[1]:.1%} of a step of one row")
     print(
         "A step, in ms by its rows:", ", ".join(f"{n}: {1000 * seconds:.1f}" for n, seconds in rows.items())

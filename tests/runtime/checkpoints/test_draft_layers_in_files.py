@@ -1,10 +1,11 @@
-"""Qwen3.5's layer that drafts is read from every kind of file."""
+"""Draft layers, with every kind of file that a model comes in."""
 
 import numpy as np
 import pytest
 
 from intarsia_runtime.checkpoints.decoder_weights import draft_weights_of, parts_of
 from testbed.gguf_files import WITH_MTP, original_of, tiny_gguf
+from testbed.tiny_models import tiny_checkpoint
 from tests.runtime.models.helpers import open_model
 from tests.support import quantised_copies
 
@@ -35,3 +36,9 @@ def test_from_a_quantised_checkpoint(tmp_path):
 
 def test_a_file_may_lack_it():
     assert open_model(tiny_gguf("qwen3_5")).draft_layers is None
+
+
+def test_an_assistant_fits_gemma_4_from_a_gguf_file_as_it_does_the_original():
+    assistant = open_model(tiny_checkpoint("gemma4_assistant"))
+    found, expected = (open_model(each("gemma4")) for each in (tiny_gguf, original_of))
+    assert assistant.layers_for(found).spec == assistant.layers_for(expected).spec
