@@ -1,6 +1,6 @@
 """What serving adds to the bare engine's decode time, and what speculation gains.
 
-    python -m benchmarks.overhead [--model ID] [--rounds N]
+    python -m benchmarks.overhead [--model ID] [--rounds N] [--streams N ...]
 
 The same prompts run in turn on an engine in this process and on a whole stack over HTTP. Times run from
 the first request to the last token. The HTTP client shares the cores, so its own work counts as overhead.
@@ -75,13 +75,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--streams", type=int, nargs="+", default=[1, 32], help="1 also times speculation")
     options = parser.parse_args()
     bare = BareEngine(options.model)
     barred = sorted(bare.family.stop_token_ids)
 
     print("| Streams | Bare engine, s | Through HTTP, s | Added |\n|---|---|---|---|")
     with default_stack(options.model, gateways=1, speculative_tokens=0) as stack:
-        for streams in (1, 32):
+        for streams in options.streams:
             pairs = []
             for turn in range(options.rounds + 1):
                 # The number keeps the stack's prefix cache from helping it.
@@ -93,6 +94,8 @@ def main():
                 f"| {streams} | {spread(alone, '.2f')} | {spread(served, '.2f')} | {spread(added, '.1%')} |"
             )
 
+    if 1 not in options.streams:
+        return
     print("\n| One stream, bare engine | Tokens/s without speculation | With it | Gain |\n|---|---|---|---|")
     drafts = load_settings().speculative_tokens
     for name, prompt_of in (("Free writing", writing_prompt), ("Copying a list", copying_prompt)):
