@@ -116,8 +116,8 @@ def _multiply_unpacked(
     unpacked, stored = code.stack(Bytes, GROUP * GROUP), code.stack(Floats, _MOST_FACTORS * GROUP)
     for column in code.range(0, GROUP, LANES):
         factors = levels.factors(group, index, column)
-        for place, factor in enumerate(factors):
-            stored[place * GROUP + column] = factor.bits_as(Floats.element)
+        for slot, factor in enumerate(factors):
+            stored[slot * GROUP + column] = factor.bits_as(Floats.element)
         for depth in range(0, GROUP, 4):
             vector = unpack_levels(group + levels.header_bytes, column, depth, levels.bits)
             unpacked[column * 4 + depth * GROUP] = vector
@@ -135,8 +135,8 @@ def _multiply_unpacked(
 
     def factors_of(column: Value) -> list[Value]:
         return [
-            stored.vector(place * GROUP + column).bits_as(factor.element, factor.lanes)
-            for place, factor in enumerate(factors)
+            stored.vector(slot * GROUP + column).bits_as(factor.element, factor.lanes)
+            for slot, factor in enumerate(factors)
         ]
 
     for row in code.range(0, count, height):

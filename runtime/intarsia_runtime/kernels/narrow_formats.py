@@ -78,7 +78,8 @@ def unpack_quad(word: Callable[[int], Word], quad: int, bits: int) -> Word:
     if bits == 6:
         first, own = quad // 4 * 3, quad % 4
         found = word(first + own) if own < 3 else _fourth([word(first + index) for index in range(3)])
-        return found & 0x3F * _BYTES
+        masked: Word = found & 0x3F * _BYTES
+        return masked
     parts = [
         (word(index) >> shift if shift >= 0 else word(index) << -shift) & mask
         for index, shift, mask in _pieces(quad, bits)
@@ -88,7 +89,8 @@ def unpack_quad(word: Callable[[int], Word], quad: int, bits: int) -> Word:
 
 
 def _fourth(words: Sequence[Word]) -> Word:
-    return words[0] >> 2 ^ words[1] >> 4 ^ words[2] >> 6
+    joined: Word = words[0] >> 2 ^ words[1] >> 4 ^ words[2] >> 6
+    return joined
 
 
 def _pack_four(quads: Sequence[Value]) -> list[Value]:
