@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Collection, Iterable
+from itertools import takewhile
 
 from intarsia.errors import IntarsiaError, prompt_too_long
 from intarsia.tensors import FloatArray
@@ -103,9 +104,12 @@ class Generation:
         self.state = state
         self.finish_reason = self._unsent.finish_reason = "stop"
 
-    def record_prediction(self, num_drafted: int, num_accepted: int) -> None:
-        self._unsent.accepted_prediction_tokens += num_accepted
-        self._unsent.rejected_prediction_tokens += num_drafted - num_accepted
+    def record_prediction(self, predicted: list[int], num_new: int) -> None:
+        """`predicted` were guesses at the last `num_new` tokens, of which the step gave one anyway."""
+        pairs = zip(predicted, self.sequence.token_ids[-num_new:], strict=False)
+        num_right = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        self._unsent.accepted_prediction_tokens += min(num_right, num_new - 1)
+        self._unsent.rejected_prediction_tokens += len(predicted) - num_right
 
     def take_unsent(self) -> Tokens:
         unsent, self._unsent = self._unsent, Tokens(choice=self.choice)

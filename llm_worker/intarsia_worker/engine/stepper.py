@@ -154,8 +154,11 @@ class Stepper:
             self.scheduler.advance(sequence, len(sequence.token_ids) - 1)
             num_new = len(sequence.token_ids) - num_known
             self._count(generation, num_new, len(guessed), previous_token_at)
-            if draft and guessed and any(guess.kind == FROM_SOURCE for guess in draft.guesses):
-                generation.record_prediction(len(guessed), num_new - 1)
+            if draft and draft.hint and draft.hint[0].kind == FROM_SOURCE:
+                # The source's first guess counts even if it got no row, or a model drafted in its place.
+                generation.record_prediction(
+                    [guess.token_id for guess in draft.hint[: len(guessed) or 1]], num_new
+                )
         if generation.is_over:
             self.remove(generation)
 
