@@ -7,6 +7,7 @@ import pytest
 
 from intarsia.v1.jobs_pb2 import Sampling
 from intarsia_worker.engine.drafting.base import Computed, Drafter, Guess
+from intarsia_worker.engine.drafting.measures import Costs
 from intarsia_worker.engine.drafting.planner import Planner
 from intarsia_worker.engine.generation import Generation
 
@@ -48,6 +49,14 @@ class Machine(Drafter):
             self.planner.observe(batch, [Computed(stream, 0, 0, 0) for stream in self.streams])
         streams = len(self.streams)
         return num_tokens / streams * (1 + self.row * (streams - 1)) / (self.now - began)
+
+
+def test_the_first_step_past_the_knee_shows_what_rows_cost():
+    costs = Costs(remembered=128)
+    for rows in [1, 2, 3, 4] * 4:
+        costs.record(rows, 40)
+    costs.record(16, 200)
+    assert costs.of(16) > 180 and costs.of(3) < 45
 
 
 def best_fixed_rule(row=0.05, call=0.08):

@@ -24,7 +24,7 @@ class Costs:
 
     def __init__(self, remembered: int) -> None:
         self._level = self._slope = 0.0
-        self._knee = 1
+        self._knee, self._most_rows = 1, 0
         self._calls: deque[tuple[int, float]] = deque(maxlen=remembered)
         self._count = 0
 
@@ -34,7 +34,7 @@ class Costs:
     def record(self, rows: int, cost: float) -> None:
         self._calls.append((rows, cost))
         self._count += 1
-        if self._count < _CALLS_PER_FIT or self._count % _CALLS_PER_FIT == 0:
+        if rows > self._most_rows or self._count < _CALLS_PER_FIT or self._count % _CALLS_PER_FIT == 0:
             self._fit()
 
     def _fit(self) -> None:
@@ -44,6 +44,7 @@ class Costs:
         points = [(rows, median_low(costs), len(costs)) for rows, costs in by_rows.items()]
         fits = (_fit_from(knee, points) for knee in {1, *sorted(by_rows)[:-1]})
         _, self._knee, self._level, self._slope = min(fits)
+        self._most_rows = max(by_rows)
 
 
 def _fit_from(knee: int, points: list[tuple[int, float, int]]) -> tuple[float, int, float, float]:
