@@ -16,7 +16,7 @@ class QueueSettings(BaseModel):
     server: str | None = Field(
         default=None,
         repr=False,
-        description="The HTTP address of a running server, for `ask`, `batch` and `convert` to use.",
+        description="The HTTP address of a running server, for `ask`, `batch`, `convert` and `search`.",
     )
     max_queued_jobs: int = Field(default=2048, gt=0, description="Unfinished live jobs of one model.")
     max_queued_batch_jobs: int = Field(default=2048, gt=0, description="Unfinished batch jobs of one model.")

@@ -18,7 +18,7 @@ COUNTERS = {
     "prefix_faults": "Damaged prefixes, and their stores' failures, by store and cause.",
     "forecast_tokens": "Tokens of chats' next turns that idle workers computed ahead.",
     "generated_tokens": "Tokens generated.",
-    "draft_tokens": "Tokens drafted by prompt look-up.",
+    "draft_tokens": "Tokens drafted, by look-up or by a model.",
     "accepted_draft_tokens": "Drafted tokens that were right.",
     "preemptions": "Sequences that gave up their KV blocks.",
     "resumptions": "Jobs taken over from another worker's log.",
