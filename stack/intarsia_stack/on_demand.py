@@ -13,8 +13,9 @@ from intarsia.errors import ConfigError
 from intarsia.settings import Settings
 from intarsia.telemetry.logs import size_text
 from intarsia.transport.offers import needs_workers
+from intarsia.v1.fleet_pb2 import ModelFacts
 from intarsia_runtime.checkpoints.peek import lacks_decoder
-from intarsia_runtime.cpu import available_memory
+from intarsia_runtime.cpu import available_memory, memory_limit
 from intarsia_stack.inspection import inspect_models
 from intarsia_stack.managed_model import ManagedModel
 from intarsia_stack.processes import Nursery
@@ -29,7 +30,7 @@ TURN_SECONDS = 60.0
 # The default KV pools are sized for this many models at once. More are loaded only if their pools fit too.
 MODELS_TOGETHER = 3
 PROCESS_BYTES = 100 << 20
-_BYTES_PER_WEIGHT = {"fp32": 4, "fp16": 2, "bf16": 2, "int6": 0.75, "int4": 0.5}
+_BYTES_PER_WEIGHT = {"fp32": 4, "fp16": 2, "bf16": 2, "int8": 1, "int6": 0.75, "int4": 0.5}
 
 
 async def manage_models(
@@ -59,14 +60,23 @@ async def manage_models(
     return ModelKeeper(models, settings)
 
 
-def needed_memory(settings: Settings, parameters: int) -> int:
+def needed_memory(settings: Settings, facts: ModelFacts) -> int:
     """The least that a model takes of the host's memory. The default KV pool fills only with use."""
     processes = PROCESS_BYTES * (settings.workers + settings.encoders)
     if workers_take_free_memory(settings.model_copy(update={"kv_cache_mb": None})):
         return processes  # the rest is on an accelerator, whose worker says if it does not fit
-    precision = "fp32" if (settings.precision, settings.backend) == ("auto", "torch") else settings.precision
     pools = settings.workers * (settings.kv_cache_mb or 0) << 20
-    return int(parameters * _BYTES_PER_WEIGHT.get(precision, 1)) + pools + processes
+    return int(_weight_memory(settings, facts)) + pools + processes
+
+
+def _weight_memory(settings: Settings, facts: ModelFacts) -> float:
+    if settings.precision != "auto" or settings.backend in ("torch", "openvino"):
+        precision = settings.precision.replace("auto", "fp32" if settings.backend == "torch" else "int8")
+        return facts.parameters * _BYTES_PER_WEIGHT[precision]
+    if 0 < facts.weight_bytes < facts.parameters:  # a quantised checkpoint runs as it is stored
+        return facts.weight_bytes
+    # Any other gets fewer bits rather than over half of the machine.
+    return max(facts.parameters * _BYTES_PER_WEIGHT["int4"], min(facts.parameters, memory_limit() / 2))
 
 
 class ModelKeeper:
@@ -79,7 +89,7 @@ class ModelKeeper:
             model.facts.unload_seconds = seconds
         # Each of these fills the accelerator, so only one is loaded at a time.
         self._rivals = {m for m in models if m.settings.workers and workers_take_free_memory(settings)}
-        self._needs = {model: needed_memory(model.settings, model.facts.parameters) for model in models}
+        self._needs = {model: needed_memory(model.settings, model.facts) for model in models}
         # Measured while no model is loaded: weights are mapped files, which the system counts as available.
         self._memory = 0
         self._resident: set[ManagedModel] = set()

@@ -226,3 +226,22 @@ async def test_on_an_accelerator_an_embedder_stays_beside_the_one_chat_model(red
     assert not keeper._fits(second)
     keeper._ask_one_to_leave(second, even_if_busy=False)
     assert keeper._leaving == {first}
+
+
+@pytest.mark.parametrize(
+    ("options", "billions", "file_gb", "needed_gb"),
+    [
+        ({}, 2, 4, 2),
+        ({}, 30, 18, 18),  # a 4-bit file
+        ({}, 30, 60, 15),  # which `auto` rounds to int4
+        ({"precision": "int8"}, 30, 18, 30),
+        ({"backend": "torch"}, 2, 1, 8),
+    ],
+)
+def test_a_model_counts_as_its_weights_in_the_precision_that_it_will_get(
+    monkeypatch, options, billions, file_gb, needed_gb
+):
+    monkeypatch.setattr(on_demand, "memory_limit", lambda: 24 * 10**9)
+    facts = ModelFacts(parameters=billions * 10**9, weight_bytes=file_gb * 10**9)
+    needed = on_demand.needed_memory(load_settings(device="cpu", **options), facts)
+    assert needed == needed_gb * 10**9 + 2 * on_demand.PROCESS_BYTES
