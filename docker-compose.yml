@@ -15,7 +15,10 @@ x-redis: &redis
 
 x-role: &role
   # No image is named, so each role gets its own tag: parallel builds of one tag can collide.
-  build: {context: ., dockerfile: deploy/Dockerfile}
+  build:
+    context: .
+    dockerfile: deploy/Dockerfile
+    args: {PARTS: "${PARTS:-}"}
   init: true
   restart: unless-stopped
   stop_grace_period: 30s  # more than --drain-seconds and --lease-seconds together

@@ -8,25 +8,40 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends fonts-dejavu-core fonts-noto-cjk ${SYSTEM_PACKAGES} \
     && rm -rf /var/lib/apt/lists/*
 
-FROM system AS build
-# uv's name for a build on PyTorch's own index: cpu, cu130 or xpu. If empty, it comes with the other packages.
-ARG TORCH_BACKEND=cpu
-ARG EXTRAS=tracing
-WORKDIR /source
+# What installs the packages is only mounted, so that the image does not hold it.
+FROM system AS installer
+WORKDIR /install
 COPY constraints.txt ./
-RUN python3 -m venv --without-pip /opt/intarsia && python3 -m venv /opt/uv && /opt/uv/bin/pip install -c constraints.txt uv
-ENV PATH=${PATH}:/opt/uv/bin VIRTUAL_ENV=/opt/intarsia
-ENV UV_COMPILE_BYTECODE=1 UV_LINK_MODE=copy UV_CONSTRAINT=constraints.txt UV_BUILD_CONSTRAINT=constraints.txt
-# Dependencies first, so that a change to the source does not install them again.
-COPY pyproject.toml ./
-RUN --mount=type=cache,target=/root/.cache/uv \
-    uv pip install -r pyproject.toml --extra "${EXTRAS}" ${TORCH_BACKEND:+--torch-backend "$TORCH_BACKEND"}
-COPY . .
-RUN --mount=type=cache,target=/root/.cache/uv uv pip install --no-deps .
+RUN python3 -m venv tools && tools/bin/pip install --constraint constraints.txt uv
+COPY pyproject.toml deploy/left_out.py ./
+
+FROM installer AS wheel
+COPY . /source
+RUN tools/bin/uv build /source --wheel --build-constraint constraints.txt --out-dir /wheel
 
 FROM system
 RUN useradd --uid 10001 --user-group --create-home --home-dir /models intarsia
-COPY --from=build /opt/intarsia /opt/intarsia
+# `torch`, `openvino` or both, which the CPU kernels do not need.
+ARG PARTS=""
+# uv's name for a build on PyTorch's own index: cpu, cu130 or xpu. If empty, it comes with the other packages.
+ARG TORCH_BACKEND=cpu
+ARG EXTRAS=tracing
+# Dependencies have a layer of their own, which a change to the source neither builds nor pushes again.
+RUN --mount=from=installer,source=/install,target=/install --mount=type=cache,target=/root/.cache/uv \
+    --mount=type=tmpfs,target=/tmp \
+    cd /install && python3 left_out.py "$PARTS" >/tmp/left-out.txt \
+    && python3 -m venv --without-pip /opt/intarsia \
+    && tools/bin/uv pip install --python /opt/intarsia --link-mode copy -r pyproject.toml --extra "$EXTRAS" \
+        --constraint constraints.txt --build-constraint constraints.txt --excludes /tmp/left-out.txt \
+        ${TORCH_BACKEND:+--torch-backend "$TORCH_BACKEND"} \
+    && mv /tmp/left-out.txt /opt/intarsia/
+# A read-only container would compile its imports at every start, and Python's own image has compiled none.
+# Some packages hold files for other versions of Python, which do not compile.
+RUN python3 -m compileall -qq -j0 -x '/tests?/' /opt/intarsia \
+        "$(python3 -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')" || true
+RUN --mount=from=installer,source=/install,target=/install --mount=from=wheel,source=/wheel,target=/wheel \
+    /install/tools/bin/uv pip install --python /opt/intarsia --no-cache --no-deps /wheel/*.whl \
+    && python3 -m compileall -q /opt/intarsia/lib/python*/site-packages/intarsia*
 ENV PATH=/opt/intarsia/bin:${PATH}
 # GKE mounts NVIDIA's driver here, and does not tell the linker.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64

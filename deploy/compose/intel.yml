@@ -3,6 +3,7 @@
 x-intel: &intel
   build:
     args:
+      PARTS: openvino
       BASE: ubuntu:24.04  # Debian 13 has no OpenCL driver for Intel's GPUs
       SYSTEM_PACKAGES: ca-certificates python3-venv intel-opencl-icd ocl-icd-libopencl1
   environment:

@@ -2,6 +2,7 @@
 x-nvidia: &nvidia
   build:
     args:
+      PARTS: torch
       TORCH_BACKEND: cu130
       EXTRAS: tracing,tensorrt
       SYSTEM_PACKAGES: gcc libc6-dev  # Triton compiles its launchers

@@ -11,7 +11,7 @@ from intarsia.errors import ConfigError, describe
 from intarsia.settings import Settings
 from intarsia_runtime.devices import DeviceProfile, PassedOver, Selection, resolve_device
 from intarsia_runtime.models.base import Family
-from intarsia_runtime.parts import can_install, need
+from intarsia_runtime.parts import can_install, how_to_add_to_image, need
 
 log = logging.getLogger(__name__)
 F = TypeVar("F", bound=Family)
@@ -127,7 +127,7 @@ def not_installed(name: str) -> PassedOver | None:
     """The objection to a back end whose Python package, of the same name, is absent and cannot be had."""
     if can_install() or find_spec(name):
         return None
-    return PassedOver(name, f"{name} is not installed", f"pip install {name}")
+    return PassedOver(name, f"{name} is not installed", how_to_add_to_image(name) or f"pip install {name}")
 
 
 def _summary(error: Exception) -> str:

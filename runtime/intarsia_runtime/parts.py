@@ -1,4 +1,4 @@
-"""Asks `./run` for the packages that it has left out. Any other kind of installation has them all."""
+"""Asks `./run` for the packages that it has left out. A container's image can only be built again."""
 
 import importlib
 import subprocess
@@ -13,8 +13,17 @@ def can_install() -> bool:
     return Path(sys.prefix, "installed-in").exists()
 
 
+def how_to_add_to_image(part: str) -> str | None:
+    """None unless this is an image that was built without the part."""
+    listing = Path(sys.prefix, "left-out.txt")  # the Dockerfile writes it
+    is_left_out = listing.exists() and part in listing.read_text().split()
+    return f"build the image with PARTS={part}" if is_left_out else None
+
+
 def need(part: str) -> None:
     """Returns once a part that pyproject.toml names is whole, whichever process installs it."""
+    if advice := how_to_add_to_image(part):
+        raise ConfigError(f"this model or setting needs {part}, which is not installed; {advice}")
     if not can_install():
         return
     with suppress(FileNotFoundError):
