@@ -201,6 +201,27 @@ def test_the_services_start_in_order_answer_a_question_and_stop(compose, conda_f
             assert {json.loads(line)["role"] for line in lines} == {name}
 
 
+@pytest.mark.parametrize(("overwritten", "kept"), [(0, [b"first", b"last"]), (3, [b"first"])])
+def test_the_queue_starts_after_a_power_cut_left_zeros_in_its_log(compose, conda_forge, overwritten, kept):
+    with closing(Nursery()) as nursery:
+        path, ports = f"{conda_forge('redis-server')}:{os.defpath}", {"queue": free_port()}
+        queue = Container(nursery, "queue", compose()["queue"], ports, path)
+        (nursery.folder / "secrets" / "redis_password").write_text("word")
+        (logs := nursery.folder / "queue" / "appendonlydir").mkdir()
+        (logs / "appendonly.aof.manifest").write_text("file appendonly.aof.1.incr.aof seq 1 type i\n")
+        whole = b"".join(
+            b"*2\r\n$4\r\nINCR\r\n$%d\r\n%b\r\n" % (len(key), key) for key in (b"first", b"last")
+        )
+        (logs / "appendonly.aof.1.incr.aof").write_bytes(whole[: len(whole) - overwritten] + bytes(4096))
+        queue.start()
+        try:
+            queue.wait_until_healthy()
+            with redis.Redis("127.0.0.1", ports["queue"], password="word") as client:
+                assert sorted(client.keys()) == kept
+        finally:
+            queue.kill()
+
+
 def test_each_stack_makes_secrets_of_its_own_and_keeps_them(compose):
     def made(nursery, **variables):
         ports = {"queue": 1, "cache": 2}

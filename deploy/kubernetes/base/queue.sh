@@ -15,6 +15,11 @@ scrub() {
 }
 
 rm -f /data/temp-*  # of a rewrite that was killed
+# A power cut can leave zeros at a log's end. Redis stops at those, but drops a change that is merely cut short.
+for log in /data/appendonlydir/*.incr.aof; do
+  [ -s "$log" ] && [ "$(tail -c 1 "$log" | wc -l)" -eq 0 ] || continue
+  truncate -s $(($(wc -c <"$log") - $(tail -n 1 "$log" | wc -c))) "$log"
+done
 exec 3<&0
 redis-server - <&3 &
 redis=$!
