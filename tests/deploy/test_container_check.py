@@ -4,13 +4,16 @@ import json
 import os
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 
 from scripts import check_containers
-from scripts.check_containers import Failure
+from scripts.containers import Failure, checks
+from scripts.containers.compose import ROLES
+from scripts.containers.emulated.unit import documented_unit
+from scripts.containers.gateway import Gateway
 
 
 @pytest.fixture
@@ -52,64 +55,53 @@ def test_compose_takes_the_given_images_and_none_of_the_users_servers(run_with, 
     run_with("--base=mine", "--redis-image=its", docker=f'case "$*" in *build) {config}; exit 1;; esac')
     services = json.loads((tmp_path / "config").read_text())["services"]
     assert [services[name]["image"] for name in ("secrets", "queue", "cache")] == ["its"] * 3
-    for role in check_containers.ROLES:
-        assert services[role]["build"]["args"] == {"BASE": "mine"}
+    for role in ROLES:
+        assert services[role]["build"]["args"] == {"BASE": "mine", "PARTS": ""}
         assert services[role]["environment"]["INTARSIA_REDIS_URL"] == ""  # so the generated one counts
 
 
 @pytest.mark.slow
-def test_the_questions_are_asked_of_a_real_stack(tiny_stack, monkeypatch, capsys):
+def test_the_questions_are_asked_of_a_real_stack(tiny_stack, capsys):
     def compose(*arguments, given):
         command = [sys.executable, *arguments[arguments.index("-c") :]]
         variables = {"INTARSIA_REDIS_URL": tiny_stack.queue.url, "INTARSIA_CACHE_URL": tiny_stack.cache.url}
         return subprocess.check_output(command, input=given, text=True, env=os.environ | variables)
 
-    compose.address, compose.key = tiny_stack.base_url.removeprefix("http://"), "any"
-    found = check_containers.look_inside(compose)
+    gateway = compose.gateway = Gateway(tiny_stack.base_url.removeprefix("http://"), "any")
+    found = checks.look_inside(compose)
     with pytest.raises(Failure, match="the queue answers rightly"):  # the weights are random
-        check_containers.check_answers(compose, found)
-    monkeypatch.setattr(check_containers, "ANSWER", found["answer"].lower())
-    check_containers.check_answers(compose, found)
+        checks.check_answers(compose, found, "red house")
+    checks.check_answers(compose, found, None)
+    checks.check_documents(compose, found)
     assert "ok: HTTP gives the same answer" in capsys.readouterr().out
+    assert gateway.finished(found["job"])["choices"][0]["message"]["content"] == found["answer"]
+    assert gateway.processes("worker") == gateway.processes("encoder") == 1
+    with pytest.raises(Failure, match="answered 404"):
+        gateway.finished(found["job"][:-8] + "0" * 8)
 
 
 @pytest.mark.parametrize(
-    ("before", "after", "failure"),
-    [
-        ("a", "bc.", None),
-        ("a", "abc.", "nothing repeated"),
-        ("a", "bc", "broke off"),
-        ("abc.", "", "mid-answer"),
-    ],
+    ("rest", "resumptions", "failure"),
+    [("bc", 1, None), ("abc", 1, "nothing is repeated"), ("c", 1, "or lost"), ("bc", 0, "mid-answer")],
 )
-def test_a_kill_counts_only_if_it_cuts_an_answer_that_then_ends_whole(before, after, failure, monkeypatch):
-    monkeypatch.setattr(check_containers, "SETTLING_SECONDS", 60 if "." in before else 0.01)
-    restarted = threading.Event()
+def test_a_kill_counts_only_if_it_cuts_an_answer_that_then_ends_whole(rest, resumptions, failure):
+    calls = []
 
-    class Gateway(BaseHTTPRequestHandler):
-        def do_POST(self):
-            self.rfile.read(int(self.headers["content-length"]))
-            self.send_response(200)
-            self.end_headers()
-            for text in ["abc."] if restarted.is_set() else [before, after]:
-                for letter in text:
-                    chunk = json.dumps({"choices": [{"delta": {"content": letter}}]})
-                    self.wfile.write(f"data: {'[DONE]' if letter == '.' else chunk}\n\n".encode())
-                if "." in text or not restarted.wait(60):
-                    return
+    def stream(body):
+        yield from "abc" if ("kill", "one") in calls else "a" + rest
 
-    def compose(verb, *_):
-        if verb == "up":
-            restarted.set()
+    def metric(name):
+        return {"": resumptions * (("kill", "one") in calls)}
 
-    with HTTPServer(("127.0.0.1", 0), Gateway) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        compose.address, compose.key = f"127.0.0.1:{server.server_port}", "any"
-        try:
-            if failure:
-                with pytest.raises(Failure, match=failure):
-                    check_containers.check_a_kill(compose)
-            else:
-                check_containers.check_a_kill(compose)
-        finally:
-            server.shutdown()
+    compose = SimpleNamespace(
+        gateway=SimpleNamespace(stream=stream, metric=metric),
+        containers=lambda service: ["one", "other"],
+        ask_engine=lambda *arguments: calls.append(arguments),
+    )
+    with pytest.raises(Failure, match=failure) if failure else nullcontext():
+        checks.check_a_kill(compose)
+    assert calls == [("pause", "other"), ("kill", "one"), ("unpause", "other")]
+
+
+def test_the_manual_has_one_systemd_unit_for_the_emulated_machine_to_run():
+    assert "\nExecStart=%h/.local/bin/intarsia serve\n" in documented_unit()
