@@ -21,6 +21,7 @@ from benchmarks.serving.large_model import copy_all_but_weights
 from testbed.tiny_models import draft_layers, gemma, parts
 
 _SHARD_BYTES = 2**29
+_DRAWN_EXPERTS = 16  # the others are copies, which take as long to read and far less to make
 _EXPERTS = {
     "model_type": "qwen3_vl_moe_text",
     "hidden_size": 2048,
@@ -94,8 +95,8 @@ def write_experts(out: Path, source: Path) -> None:
     def noise(name: str, shape: torch.Size) -> torch.Tensor:
         if ".experts." not in name:
             return torch.as_tensor(parts.random_weights({name: shape}, 0, [], "")[name])
-        experts = (noise(name.replace(".experts.", f" {index} "), shape[1:]) for index in range(shape[0]))
-        return torch.stack([matrix.T for matrix in experts])  # the published way round
+        few = [noise(name.replace(".experts.", f" {index} "), shape[1:]).T for index in range(_DRAWN_EXPERTS)]
+        return torch.stack(few).repeat(shape[0] // _DRAWN_EXPERTS, 1, 1)  # the published way round
 
     shapes = parts.shapes_of(transformers.Qwen3VLMoeForConditionalGeneration, config)
     _save_in_shards(out, ((name, noise(name, shape)) for name, shape in shapes.items()))
