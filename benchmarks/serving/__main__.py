@@ -50,8 +50,7 @@ PROFILES: dict[str, dict[str, object]] = {
         "step_mb": 390,
     },
     "gemma": {
-        "config": DEFAULT_SERVERS.with_name("large.toml"),
-        "servers": ["intarsia", "llama.cpp"],
+        "config": DEFAULT_SERVERS.with_name("gemma.toml"),
         "workloads": PROFILE_WORKLOADS["gemma"],
         "end_tokens": [2, 475, 476],
         "cold_gflop": 1350,

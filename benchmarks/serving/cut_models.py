@@ -114,7 +114,7 @@ def write_gemma(out: Path) -> None:
     }
     description["model"]["vocab"] = words | fillers
     Tokenizer.from_str(json.dumps(description)).save(str(out / "tokenizer.json"))
-    images = {"max_soft_tokens": 280, "image_mean": [0] * 3, "image_std": [1] * 3}
+    images = {"max_soft_tokens": 280, "image_mean": [0.0] * 3, "image_std": [1.0] * 3}
     parts.save_json(out, preprocessor_config=images, chat_template={"chat_template": _PLAIN_TEMPLATE})
     weights = gemma.random_weights(config, 0, [])
     # Limits come from the values that were seen, so matrices that read one input have the same.
