@@ -4,13 +4,13 @@ import os
 import signal
 import sys
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import NoReturn
 
 import click
 
 from intarsia.errors import IntarsiaError
 from intarsia.telemetry.logs import one_line
+from intarsia_cli.importing import import_for_good
 from intarsia_stack.environment import FAILURE_FILE_VARIABLE
 
 COMMANDS = {
@@ -36,7 +36,7 @@ class _LazyGroup(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return resolve_name(COMMANDS[cmd_name]) if cmd_name in COMMANDS else None
+        return import_for_good(COMMANDS[cmd_name]) if cmd_name in COMMANDS else None
 
 
 @click.group(
@@ -51,6 +51,8 @@ def intarsia() -> None:
 
 
 def main() -> None:
+    # NumPy's BLAS starts threads as it loads. Left to spin, they take a core from the other processes.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
     try:
         sys.exit(intarsia.main(prog_name="intarsia", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:

@@ -1,7 +1,6 @@
 """The commands that each run one role of a stack."""
 
 from contextlib import nullcontext
-from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 import click
@@ -16,6 +15,7 @@ from intarsia.settings.model import ModelSettings
 from intarsia.settings.queue import QueueSettings
 from intarsia.settings.vision import VisionSettings
 from intarsia_cli.flags import SettingsCommand
+from intarsia_cli.importing import import_for_good
 
 if TYPE_CHECKING:
     from intarsia.transport.fleet import Role
@@ -52,9 +52,9 @@ def _run_role(name: str, settings: Settings) -> None:
 
 
 async def _serve(name: str, settings: Settings) -> None:
+    serve, path = import_for_good(f"intarsia_{name}.service:serve"), settings.health_file
     from intarsia_cli.health_file import showing_health
 
-    serve, path = resolve_name(f"intarsia_{name}.service:serve"), settings.health_file
     async with showing_health(path, settings, _FLEET_ROLES[name]) if path else nullcontext():
         await serve(settings)
 

@@ -1,5 +1,6 @@
 """From `--model` to GGUF files: a path, a name in Ollama's store, or `OWNER/REPO:QUANT` on the hub."""
 
+import json
 import re
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
@@ -7,7 +8,6 @@ from typing import Any
 
 from intarsia.errors import ConfigError
 from intarsia.settings.model import ModelSettings
-from intarsia_runtime.checkpoints.checkpoint import read_json
 from intarsia_runtime.checkpoints.gguf import ollama
 from intarsia_runtime.checkpoints.gguf.source import (
     SPLIT,
@@ -18,7 +18,6 @@ from intarsia_runtime.checkpoints.gguf.source import (
     is_projector,
     source_at,
 )
-from intarsia_runtime.checkpoints.hub import downloading, hub_errors
 from intarsia_runtime.checkpoints.peek import cached_snapshot
 
 _ON_HUB = re.compile(r"(?:hf\.co/|huggingface\.co/)?(\w[\w.-]*/\w[\w.-]*):([\w.-]+)")
@@ -28,6 +27,8 @@ def find_gguf(settings: ModelSettings, latest: bool = False) -> Source:
     """Downloads it if need be. `latest` asks the hub even for a model that is cached."""
     if (source := stored_gguf(settings)) and not (latest and repository_of(settings.model)):
         return source
+    from intarsia_runtime.checkpoints.hub import downloading, hub_errors
+
     if not (on_hub := _ON_HUB.fullmatch(settings.model)):
         raise ollama.absent(settings.model)
     with hub_errors(settings.model):
@@ -64,7 +65,9 @@ def is_stored(settings: ModelSettings) -> bool:
 def early_config(settings: ModelSettings) -> dict[str, Any]:
     """As much of config.json as is known without a download."""
     if source := stored_gguf(settings):
-        return read_json(describe(source, settings.cache_dir) / "config.json")
+        return dict(json.loads((describe(source, settings.cache_dir) / "config.json").read_bytes()))
+    from intarsia_runtime.checkpoints.hub import hub_errors  # it loads NumPy, which delays a start
+
     with hub_errors(settings.model):
         return {"vision_config": {}} if published_files(settings)[1] else {}
 
