@@ -137,9 +137,12 @@ def test_a_tied_table_is_stored_once(precision, tmp_path):
     assert {file.name for file in tmp_path.iterdir()} == {"weights.bin", "reference.npz"}
 
 
-def test_only_the_wanted_logits_are_returned():
-    family = RandomDecoder()
-    runner, batch = open_native(family), batch_of((random_prompt(family.decoder, 30, 4, range(2)), 0, 30))
+@pytest.mark.parametrize("length", [30, 150], ids=["short", "spared-the-last-mlp"])
+@pytest.mark.parametrize("deepstack_layers", [0, 1, 2])
+def test_only_the_wanted_logits_are_returned(length, deepstack_layers):
+    family = RandomDecoder(deepstack_layers=deepstack_layers)
+    prompt = random_prompt(family.decoder, length, 4, range(10))
+    runner, batch = open_native(family), batch_of((prompt, 0, length))
     expected = runner.logits(batch).copy()
     for rows in ([], [29], [0, 7, 8]):
         logits = runner.logits(replace(batch, logit_rows=np.array(rows, np.int32)))

@@ -1,7 +1,7 @@
 """The decoder on Intarsia's own CPU kernels: one native call for each step."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,7 @@ _LEAST_STRIP_TOKENS = 16
 _TASKS_PER_THREAD = 4  # with fewer strips and KV heads than give this, each split of keys gets a task
 _MOST_PARTIALS = 4096  # tokens times splits, which bounds the memory for their results
 _PAGE_BYTES = 4096
+_SPARED_ROWS = 128  # so many repay a second program, in which the last MLP leaves them out
 
 Values = dict[str, int | NDArray[Any]]
 
@@ -104,15 +105,24 @@ class NativeRunner(Runner):
         if self.num_states:
             values |= self._address_states(batch)
         embedded = rows["hidden"].copy() if self._draft and self._draft.spec.keeps_keys else None
-        self._run(self._step, rows, values)
+        step, tail = self._step, self._tail
+        is_long = len(batch.token_ids) - len(picks) >= _SPARED_ROWS
+        if is_long and not (tail or self._draft) and spec.deepstack_layers < len(spec.layers):
+            step, tail = self._cut_before_last_mlp
+        self._run(step, rows, values)
         if self._draft and embedded is not None:
             self._draft.follow(self._run, rows | {"embedded": embedded}, values)
         self._hidden = rows["hidden"]
-        if self._tail and len(picks):
+        if tail and len(picks):
             rows = {name: array[picks] for name, array in rows.items()}
-            self._run(self._tail, rows, values | {"logit_rows": np.arange(len(picks), dtype=np.int32)})
+            self._run(tail, rows, values | {"logit_rows": np.arange(len(picks), dtype=np.int32)})
             self._hidden[picks] = rows["hidden"]
         return self._capped(logits)
+
+    @cached_property
+    def _cut_before_last_mlp(self) -> tuple[Step, Step]:
+        layers = range(len(self._spec.layers))
+        return self._step_of(layers, slice(1)), self._step_of(layers[-1:], slice(1, None))
 
     def stages(self, batch: StepBatch, inputs: Sequence[FloatArray]) -> list[FloatArray]:
         size, count = self._spec.hidden_size, len(self._spec.layers)

@@ -45,6 +45,7 @@ from intarsia_runtime.models.layers import (
 
 _ROWS_PER_TASK = 8
 _NO_WINDOW = 2**31
+_WHOLE = slice(None)
 
 
 def page_sizes(spec: DecoderSpec, paged: PagedKernels) -> dict[int, int]:
@@ -83,6 +84,7 @@ class Step:
         states: NDArray[np.float32],  # [slots, floats]
         buffers: dict[str, tuple[int, DTypeLike]],  # of steps that share their memory; this one adds its own
         layers: range,  # the head follows the last of the decoder's
+        last_parts: slice = _WHOLE,  # of the last of `layers`; the head needs its end
     ) -> None:
         self.program = Program(library)
         self.buffers = buffers
@@ -93,15 +95,16 @@ class Step:
         if spec.own_input:
             self._round("embedded", self._records("first_records", spec.hidden_size))
         for index in layers:
-            self._layer(spec.layers[index], index)
+            self._layer(spec.layers[index], index, last_parts if index == layers[-1] else _WHOLE)
             if index < spec.deepstack_layers:
                 self._add_image_features(index)
-        if layers.stop == len(spec.layers):
+        if layers.stop == len(spec.layers) and last_parts.stop is None:
             self._normalise(spec.norm, "norm", "num_logits", "logit_rows")
             self.program.multiply("records", "num_logits", weights["head"], Finish.STORE, "logits")
 
-    def _layer(self, layer: Layer, index: int) -> None:
-        for count, (name, norm, part) in enumerate(parts := layer.parts, 1):
+    def _layer(self, layer: Layer, index: int, which: slice = _WHOLE) -> None:
+        parts = layer.parts
+        for count, (name, norm, part) in list(enumerate(parts, 1))[which]:
             if norm:
                 self._normalise(norm, f"{index}.{name}_norm")
             else:
