@@ -149,6 +149,11 @@ def test_a_bad_command_line_gets_one_line(arguments, cause):
     assert cause in the_one_line(run(*arguments))
 
 
+def test_finding_a_gguf_file_does_not_keep_the_services_waiting_for_numpy():
+    program = "import sys, intarsia_runtime.checkpoints.gguf.finding; sys.exit('numpy' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
 def test_help_loads_no_heavy_library():
     heavy = "{'torch', 'openvino', 'numpy', 'redis', 'grpc', 'fastapi', 'huggingface_hub'}"
     program = (
