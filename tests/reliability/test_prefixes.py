@@ -81,6 +81,13 @@ def test_what_is_not_to_be_stored_leaves_none_and_a_deletion_removes_what_was(ri
     client.responses.create(input=long_text(4), max_output_tokens=16, store=False)
     client.responses.create(input=long_text(5), max_output_tokens=16, store=False, background=True)
     ask(client, long_text(2), store=False)
+    for path, fields in {
+        "/v1/completions": {"prompt": long_text(8), "max_tokens": 1},
+        "/v1/messages": {"messages": [user(long_text(9))], "max_tokens": 1},
+        "/api/generate": {"prompt": long_text(10), "stream": False, "options": {"num_predict": 1}},
+    }.items():
+        url = str(client.base_url.join(path))
+        client.post(url, cast_to=object, body={"model": chat()["model"], "store": False, **fields})
     stored = client.responses.create(input=long_text(6), max_output_tokens=16)
     count = len(before) + (stored.usage.input_tokens - 1) // RUN
     wait_until(lambda: len(shared_keys(rig)) >= count)

@@ -44,6 +44,7 @@ class BodyBudget:
 class Body:
     def __init__(self, budget: BodyBudget, request: Request) -> None:
         self.size = 0
+        self.leaves_no_prefix = False  # any dialect's request may ask for that, in OpenAI's words
         self._budget = budget
         self._request = request
 
@@ -86,6 +87,8 @@ class Body:
         def read() -> M:
             request = validate(schema, parse_object(b"".join(chunks), settings.max_json_depth))
             note(self._request.scope, ignored_fields(request))
+            store, retention = (getattr(request, name, None) for name in ("store", "prompt_cache_retention"))
+            self.leaves_no_prefix = store is False or retention in ("in_memory", "in-memory")
             return request
 
         return await off_loop_if_large(self.size, read)

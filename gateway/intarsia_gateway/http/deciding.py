@@ -35,6 +35,7 @@ async def decide(gateway: Gateway, request: Request, body: Body, asked: Asked, e
     questions, jobs, size = await off_loop_if_large(work, lambda: _jobs(asked, gateway.settings, model))
     body.reserve(size)
     for submission in jobs:
+        submission.job.leaves_no_prefix = body.leaves_no_prefix
         gateway.catalog.check_images(submission.job)
         join_trace(submission, request)
     try:

@@ -54,6 +54,7 @@ async def submit(
     model = await gateway.catalog.resolve(model_name)
     files = await gateway.files.read_attachments(file_ids, body.reserve)
     submission = await off_loop_if_large(body.size, lambda: build(model, files))
+    submission.job.leaves_no_prefix = body.leaves_no_prefix
     gateway.catalog.check_images(submission.job)
     join_trace(submission, request)
     job_id = await gateway.queue.submit(submission, key, durable=key is not None)

@@ -13,7 +13,6 @@ from intarsia.jobs.request_validation import validate
 from intarsia.settings import Settings
 from intarsia.v1.jobs_pb2 import Message, Part, Sampling
 from intarsia.wire.openai.response_format import described
-from intarsia.wire.openai.submissions import leaves_no_prefix
 from intarsia.wire.statuses import HttpError
 from intarsia_gateway.context import Gateway
 from intarsia_gateway.http.bodies import Body
@@ -83,7 +82,6 @@ class Conversation:
             messages += self._messages(builder, map(as_input, previous.view.output.items), files)
         messages += self._messages(builder, self.items, files)
         submission = builder.chat(messages, self._sampling(), options=request.chat_options())
-        submission.job.leaves_no_prefix = leaves_no_prefix(request.store, request.prompt_cache_retention)
         if request.is_stored:
             submission.job.note = note_of(request.echo(), request.tool_places)
         return submission

@@ -25,13 +25,7 @@ def build_submission(
         request.continue_final_message, request.add_generation_prompt, request.chat_template_kwargs
     )
     options.MergeFrom(request.chat_options())
-    submission = builder.chat(messages, _sampling(request), priority, options)
-    submission.job.leaves_no_prefix = leaves_no_prefix(request.store, request.prompt_cache_retention)
-    return submission
-
-
-def leaves_no_prefix(store: object, prompt_cache_retention: object) -> bool:
-    return store is False or prompt_cache_retention in ("in_memory", "in-memory")
+    return builder.chat(messages, _sampling(request), priority, options)
 
 
 def _sampling(request: ChatRequest) -> Sampling:
