@@ -13,7 +13,7 @@ from scripts.containers.emulated import power, unit
 from scripts.containers.gateway import Gateway
 
 GATEWAYS = {"compose": Gateway("127.0.0.1:8001", "key-of-compose"), "serve": Gateway("127.0.0.1:8000", "key")}
-# A tiny model, and the timeouts of a machine that is twenty times slower.
+# A tiny model, and long timeouts. At the second boot the guest's slow clock jumps to the host's time.
 SETTINGS = """INTARSIA_MODEL=/model
 INTARSIA_THREADS=1
 INTARSIA_KV_CACHE_MB=64
@@ -22,6 +22,7 @@ INTARSIA_ENGINE_TIMEOUT_SECONDS=1800
 INTARSIA_IMAGE_WAIT_SECONDS=600
 INTARSIA_WORKER_GRACE_SECONDS=600
 INTARSIA_STRANDED_SECONDS=600
+INTARSIA_JOB_DEADLINE_SECONDS=86400
 INTARSIA_RESULT_TTL_SECONDS=86400
 """
 # A health check starts a process in a container, which takes this machine a second or two.
