@@ -21,7 +21,15 @@ ROOT = Path(__file__).parents[1]
 PAGES = {path.stem: path.read_text() for path in sorted(ROOT.glob("docs/*.md"))}
 # Their commands need an installer, an engine, a cluster or a GPU. The checks in scripts/ run those.
 OPERATIONS = {"install", "deployment", "hardware", "security", "vllm"}
-FOREIGN_FLAGS = {"--reinstall", "--scale", "--emulated", "--default_lua_flags", "--gather", "--rehearse"}
+FOREIGN_FLAGS = {
+    "--reinstall",
+    "--scale",
+    "--build",
+    "--emulated",
+    "--default_lua_flags",
+    "--gather",
+    "--rehearse",
+}
 FOREIGN_FLAGS |= {"--tensor-parallel-size", "--reasoning-parser", "--served-model-name"}
 ADDRESS, ORIGIN = "http://127.0.0.1:8000", "https://example.com"
 RECEIPT = ["", "Harbour Store", "Date: 22/04/2026", "Rope 12.50", "Lamp 30.00", "Total: 42.50"]

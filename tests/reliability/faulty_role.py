@@ -60,7 +60,7 @@ def break_worker():
         if current_fault().get("eager"):
             Planner._worth, Planner._call_pays = lambda *_: 1, lambda _, drafts: drafts
         for generation in list(engine._generations.values()):
-            if (fault := current_fault()) and is_struck(generation, fault):
+            if "action" in (fault := current_fault()) and is_struck(generation, fault):
                 if fault.get("sampled"):
                     time.sleep(0.3)  # for that token to reach the log
                 if fault["action"] == "freeze":

@@ -44,6 +44,7 @@ def test_answers_are_the_undrafted_ones_even_across_a_kill():
         rig.workers[0].kill()
         victim = rig.add("worker", speculative_tokens=4, draft_model=model)
         assert f"drafting with {model}" in victim.log()
+        victim.set_fault(eager=True)
         assert [ask(options) for options in REQUESTS] == expected
         rig.wait_for_metric("intarsia_accepted_draft_tokens_total", 1)
 
@@ -52,5 +53,6 @@ def test_answers_are_the_undrafted_ones_even_across_a_kill():
         job = unfinished_job(rig, rig.model)
         victim.wait_for_strikes()
         spare = rig.add("worker", speculative_tokens=4, draft_model=model)
+        spare.set_fault(eager=True)
         victim.kill()
         assert reply.result() == expected[-1] and rig.finisher(job) == spare.pid

@@ -107,12 +107,13 @@ def test_drafting_choices_go_on_after_a_kill_with_the_same_tokens(rig, ask, bias
     (victim,) = rig.workers
     options = {"n": 3, "max_tokens": 150, "temperature": 2, "seed": 7, "logprobs": True}
     options["logit_bias"] = bias({"x": 50, "y": 50})  # so that drafts both hit and miss
-    victim.set_fault(action="freeze", tokens=60)
+    victim.set_fault(action="freeze", tokens=60, eager=True)
     with ThreadPoolExecutor(1) as thread:
         reply = thread.submit(ask, user(photo(3), "What?"), **options)
         job = unfinished_job(rig, rig.model)
         rig.wait_for_tokens(job, 3 * 60)
         spare = rig.add("worker")
+        spare.set_fault(eager=True)
         victim.kill()
         resumed = reply.result()
     assert rig.finisher(job) == spare.pid

@@ -40,7 +40,8 @@ def test_a_prediction_is_counted_in_usage_whole_and_streamed(http):
     details = drafted.usage.completion_tokens_details
     assert details.accepted_prediction_tokens > 0
     last = stream(http, body | {"stream_options": {"include_usage": True}})[-1]
-    assert last.usage.completion_tokens_details == details
+    # How much is drafted follows the costs that the worker has measured so far.
+    assert 0 < last.usage.completion_tokens_details.accepted_prediction_tokens < last.usage.completion_tokens
 
 
 def test_a_pdfs_text_layer_is_drafted_from_even_when_its_pages_are_cached(http):
