@@ -17,7 +17,12 @@ def left_out(parts):
 
 @pytest.mark.parametrize(
     ("parts", "absent"),
-    [("", "torch openvino nncf"), ("torch", "openvino nncf"), ("openvino", ""), ("torch, openvino", "")],
+    [
+        ("", "torch transformers openvino nncf"),
+        ("torch", "transformers openvino nncf"),
+        ("openvino", "transformers"),
+        ("transformers, torch, openvino", ""),
+    ],
 )
 def test_an_image_has_only_the_back_ends_that_are_asked_for(parts, absent):
     assert left_out(parts).stdout.split() == absent.split()

@@ -28,6 +28,7 @@ def test_every_package_is_listed_for_the_wheel_and_the_image():
 
 def test_a_wheel_built_from_the_images_context_holds_every_file(tmp_path):
     for name in re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.M):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, tmp_path / name)
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel"], cwd=tmp_path, check=True)
     [built] = tmp_path.glob("dist/*-py3-none-any.whl")

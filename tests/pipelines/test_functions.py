@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -40,9 +41,10 @@ def examples():
 
 def test_the_manuals_example_of_convert(worker, capfd):
     worker.answer = lambda asked: asked.layer
+    Path("papers").rename("reports")
     exec(examples()[0], {})
     out, err = capfd.readouterr()
-    assert re.search(r"papers/a.pdf [^/]*The first paper", out) and "A slow paper" in out
+    assert re.search(r"reports/a.pdf [^/]*The first paper", out) and "A slow paper" in out
     assert err == ""
 
 
