@@ -33,7 +33,7 @@ def expected_pool_bytes(family: DecoderFamily, settings: Settings) -> int:
 
 
 def _block_bytes(family: DecoderFamily, settings: Settings) -> int:
-    spec = family.draft_layers.spec.after(family.decoder) if family.draft_layers else family.decoder
+    spec = family.decoder.followed_by(family.draft_layers.spec) if family.draft_layers else family.decoder
     return kv_block_bytes(spec, _BLOCK_SIZE, 4 if _is_wide(settings) else 2) + _PADDING_BYTES
 
 

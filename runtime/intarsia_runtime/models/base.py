@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -18,7 +18,7 @@ from intarsia.v1.common_pb2 import DETAIL_AUTO, DETAIL_LOW, Detail
 from intarsia.v1.vision_pb2 import ImageLayout
 from intarsia_runtime.checkpoints.checkpoint import Checkpoint, Rounding
 from intarsia_runtime.checkpoints.generation_config import sampling_of
-from intarsia_runtime.models.draft_layers import DraftLayers
+from intarsia_runtime.models.draft_layers import DraftLayers, DraftSpec
 from intarsia_runtime.models.layers import Attention, KvPages, Layer, LayerInput, RmsNorm
 
 CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
@@ -89,6 +89,11 @@ class DecoderSpec:
     def rotary_size(self) -> int:
         """Twice the number of frequencies. With one kind of attention, that is the size of a head."""
         return max(2 * attention.first_angle + attention.head_size for attention in self.attentions)
+
+    def followed_by(self, draft: DraftSpec) -> "DecoderSpec":
+        """Both as one list of layers, from which follows where each keeps or finds its keys in a block."""
+        layers = (*(replace(layer, own_input=None) for layer in self.layers), *draft.layers)
+        return replace(self, hidden_size=draft.hidden_size, layers=layers, norm=draft.norm)
 
 
 @dataclass(frozen=True)

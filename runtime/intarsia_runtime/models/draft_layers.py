@@ -6,16 +6,13 @@ guess, their own output takes the place of the decoder's.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
 from numpy.typing import NDArray
 
 from intarsia_runtime.checkpoints.checkpoint import Checkpoint
 from intarsia_runtime.models.layers import Layer, RmsNorm
-
-if TYPE_CHECKING:
-    from intarsia_runtime.models.base import DecoderSpec
 
 
 @dataclass(frozen=True)
@@ -44,11 +41,6 @@ class DraftSpec:
     def keeps_keys(self) -> bool:
         """Then each token but the first has keys, and a further guess is one position further on."""
         return any(layer.mixer.state for layer in self.layers)
-
-    def after(self, decoder: "DecoderSpec") -> "DecoderSpec":
-        """Both as one list of layers, from which follows where each keeps or finds its keys in a block."""
-        layers = (*(replace(layer, own_input=None) for layer in decoder.layers), *self.layers)
-        return replace(decoder, hidden_size=self.hidden_size, layers=layers, norm=self.norm)
 
 
 class DraftLayers(ABC):

@@ -107,7 +107,7 @@ def test_a_step_on_torch_gathers_only_the_window(monkeypatch):
     monkeypatch.setattr(
         portable_attention,
         "_attend",
-        lambda group, *rest: contexts.append(group.slots.shape[1]) or attend(group, *rest),
+        lambda group, *rest: contexts.append(group.all_keys[0].shape[1]) or attend(group, *rest),
     )
     driver.run((stream, 1))
     assert contexts[0] == 24 and contexts[1] > 100

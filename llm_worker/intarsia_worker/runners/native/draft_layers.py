@@ -98,7 +98,7 @@ class NativeDraftLayers:
         spec = self.spec = layers.spec
         if spec.clusters and decoder.vocab_size % (spec.clusters.count * GROUP):
             raise ConfigError(f"its clusters of tokens are not multiples of {GROUP}")
-        self.whole = spec.after(decoder)
+        self.whole = decoder.followed_by(spec)
         self.state_floats = padded(decoder.hidden_size) if spec.keeps_keys else 0
         self._decoder, self._gains = decoder, outer["norm"]
         self._weights = {"head": outer["head"], **load_draft_weights(layers, decoder, cache_dir)}
