@@ -189,8 +189,9 @@ def test_a_transparent_webm_has_a_background(codec):
 
 def test_dolby_vision_needs_a_standard_picture():
     def dolby(curve):
+        # With two frames x265 sets no delay for their decoding times, which the muxer may then refuse.
         data = numbered_video(
-            2, codec="libx265", prepare=lambda s: setattr(s.codec_context, "color_trc", curve)
+            4, codec="libx265", prepare=lambda s: setattr(s.codec_context, "color_trc", curve)
         )
         assert b"hev1" in data
         return opened(data.replace(b"hev1", b"dvhe"))
