@@ -84,15 +84,19 @@ def usual_kernels(target: Target) -> tuple[Kernel, ...]:
 
 def build(folder: Path, target: Target) -> None:
     """Compiles half in another process, since a first answer waits for this and LLVM uses one core."""
-    kernels, (ours, theirs) = usual_kernels(target), (folder / name for name in OBJECT_FILES)
-    other = get_context("fork").Process(target=_write, args=(theirs, target, kernels[1::2]))
+    # Not a fork, which can deadlock where a library has started threads.
+    other = get_context("spawn").Process(target=build_half, args=(folder, target, 1))
     other.start()
     try:
-        _write(ours, target, kernels[::2], with_scheduler=True)
+        build_half(folder, target, 0)
     finally:
         other.join()
     if other.exitcode:
         raise RuntimeError(f"the process that compiles half of the kernels ended with {other.exitcode}")
+
+
+def build_half(folder: Path, target: Target, half: int) -> None:
+    _write(folder / OBJECT_FILES[half], target, usual_kernels(target)[half::2], with_scheduler=half == 0)
 
 
 def build_for_quantised(folder: Path, target: Target) -> None:

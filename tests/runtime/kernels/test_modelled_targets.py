@@ -59,6 +59,8 @@ def test_the_vnni_targets_give_the_portable_codes_bits(target, monkeypatch, tmp_
         return call(code, name, result, *arguments)
 
     monkeypatch.setattr(Code, "call", call_or_model)
-    compiler.build(tmp_path, replace(target, machine=host.machine, cpu=host.cpu, features=host.features))
+    runs_here = replace(target, machine=host.machine, cpu=host.cpu, features=host.features)
+    for half in (0, 1):  # in this process, which has the patch
+        compiler.build_half(tmp_path, runs_here, half)
     assert modelled == {f"llvm.x86.avx512.vpdpbusd.{target.register_bits}"}
     np.testing.assert_array_equal(logits_on(Library(tmp_path), monkeypatch), expected)
