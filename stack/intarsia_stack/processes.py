@@ -12,10 +12,10 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-# Reads the list of process groups each time it changes. End of input means that the parent is gone.
+# Reads the list of process groups each time it changes, until the parent says "end" or is gone.
 _REAPER = """
 trap '' HUP INT TERM
-while read -r line; do groups=$line; done
+while read -r line && [ "$line" != end ]; do groups=$line; done
 for group in $groups; do kill -s KILL -- "-$group"; done 2>/dev/null
 rm -rf "$1"
 """
@@ -56,7 +56,8 @@ class Nursery:
         self._send_groups()
 
     def close(self) -> None:
-        self._reaper.communicate()
+        if self._reaper.returncode is None:
+            self._reaper.communicate(b"end\n")  # a fork of this process would keep the pipe open
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _send_groups(self) -> None:

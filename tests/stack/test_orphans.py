@@ -1,4 +1,5 @@
 import subprocess
+import sys
 from contextlib import ExitStack, suppress
 
 import psutil
@@ -40,6 +41,22 @@ def test_a_listed_id_that_another_program_has_taken_is_spared(tmp_path, monkeypa
         with pytest.raises(ConfigError, match="still use"):
             data_dir.try_lock(tmp_path, nursery, cleanup)
         assert bystander.poll() is None
+
+
+CLOSES_BESIDE_A_FORK = """
+import multiprocessing, os
+from intarsia_stack.processes import Child, Nursery
+
+nursery = Nursery()
+(child := Child(nursery, "sleeper", ["sleep", "600"])).start()
+with multiprocessing.get_context("fork").Pool(1):
+    nursery.close()
+    assert os.WIFSIGNALED(os.waitpid(child.pid, 0)[1]) and not nursery.folder.exists()
+"""
+
+
+def test_a_stack_closes_while_its_program_has_a_pool_of_forks():
+    subprocess.run([sys.executable, "-c", CLOSES_BESIDE_A_FORK], check=True, timeout=60)
 
 
 def end(process):
