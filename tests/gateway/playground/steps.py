@@ -14,12 +14,19 @@ def button(place, name):
     return place.get_by_role("button", name=name, exact=True)
 
 
+def started(page):
+    """The body is inert until the chat is restored. That stops a person, but not a script that types."""
+    body = page.locator("body:not([inert])")
+    body.wait_for()
+    return body
+
+
 def message(page):
-    return page.get_by_label("Message")
+    return started(page).get_by_label("Message")
 
 
 def attach(page, name, data, kind="image/png"):
-    count = page.locator("#attachments li").count()
+    count = started(page).locator("#attachments li").count()
     page.locator("#picker").set_input_files({"name": name, "mimeType": kind, "buffer": data})
     expect(page.locator("#attachments li")).to_have_count(count + 1)
 
@@ -33,6 +40,7 @@ def hand_over(page, kind, name, data):
         dispatchEvent(kind === "drop" ? new DragEvent(kind, {dataTransfer: data})
                                       : new ClipboardEvent(kind, {clipboardData: data}));
     }"""
+    started(page)
     page.evaluate(script, [kind, name, base64.b64encode(data).decode()])
 
 
