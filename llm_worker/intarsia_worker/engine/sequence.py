@@ -6,6 +6,8 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+_TAIL_TOKENS = 16
+
 
 @dataclass(eq=False)
 class Slot:
@@ -84,3 +86,12 @@ class Sequence:
                 digest.update(f"|{slot.position - begin} {slot.content_key}".encode())
             self._block_keys.append(digest.digest())
         return self._block_keys[index]
+
+
+def common_length(first: list[int], second: list[int]) -> int:
+    """How many tokens they begin with alike. Most differ only near the end, and slices are compared in C."""
+    end = min(len(first), len(second))
+    begin = max(0, end - _TAIL_TOKENS)
+    if first[:begin] != second[:begin]:
+        begin = 0
+    return next((at for at in range(begin, end) if first[at] != second[at]), end)

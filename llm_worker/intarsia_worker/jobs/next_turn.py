@@ -10,6 +10,7 @@ from intarsia.errors import IntarsiaError
 from intarsia.jobs.results import Choice
 from intarsia.v1.jobs_pb2 import Chat, Job, Message, Part
 from intarsia_worker.engine.prompt import Prompt
+from intarsia_worker.engine.sequence import common_length
 from intarsia_worker.text.renderer import PromptRenderer
 
 LEAST_ANSWER_TOKENS = 16  # a shorter answer fills no block
@@ -34,8 +35,8 @@ def next_turn(
         one, other = (renderer.render(_continued(chat, answer, reply))[0] for reply in "a0")
     except IntarsiaError:
         return []
-    common = _common_length(stream, one)
-    dropped, added = stream[common:], one[common : _common_length(one, other)]
+    common = common_length(stream, one)
+    dropped, added = stream[common:], one[common : common_length(one, other)]
     kept = len(prompt.token_ids) - len(dropped)
     if prompt.token_ids[kept:] != dropped or (prompt.slots and kept < prompt.slots[-1].end):
         return []  # it differs before an image
@@ -50,8 +51,3 @@ def _continued(chat: Chat, answer: Choice, reply: str) -> Chat:
     results = [Message(role="tool", parts=parts, tool_call_id=call.id) for call in answer.tool_calls]
     longer.messages.extend(results or [Message(role="user", parts=parts)])
     return longer
-
-
-def _common_length(one: list[int], other: list[int]) -> int:
-    differing = (index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differing, min(len(one), len(other)))

@@ -15,6 +15,7 @@ from intarsia_runtime.models.base import DecoderFamily
 from intarsia_worker.engine.drafting.base import Draft, Drafter, Guess
 from intarsia_worker.engine.drafting.guessing import guess_from
 from intarsia_worker.engine.generation import Generation
+from intarsia_worker.engine.sequence import common_length
 from intarsia_worker.runners.base import NO_SLOT, Runner, StateMoves, StepBatch
 
 LANES = 8
@@ -104,7 +105,7 @@ class SmallModel(Drafter):
         gap = max(0, -(-(len(text) - WINDOW_TOKENS) // STRIDE_TOKENS)) * STRIDE_TOKENS
         window = text[:FIRST_TOKENS] + text[FIRST_TOKENS + gap :]
         if not lane:
-            lane = max(self._free, key=lambda free: (_common_length(free.held, window), -free.number))
+            lane = max(self._free, key=lambda free: (common_length(free.held, window), -free.number))
             self._free.remove(lane)
             self._lanes[generation] = lane
         lane.text, lane.num_taken, lane.window = text, len(sequence.token_ids), window
@@ -115,7 +116,7 @@ class SmallModel(Drafter):
         return [token_id for token_id in token_ids if token_id < vocab_size]
 
     def _begin(self, lane: _Lane, token_ids: list[int], num_logits: int) -> int:
-        begin = min(_common_length(lane.held, token_ids), len(token_ids) - num_logits)
+        begin = min(common_length(lane.held, token_ids), len(token_ids) - num_logits)
         # Recurrent state cannot be cut back.
         return 0 if self._runner.num_states and begin < len(lane.held) else begin
 
@@ -177,15 +178,6 @@ def _guesses(draft: Draft, hint: list[int], logits: FloatArray) -> Iterator[Gues
             yield guess
             return
         yield Guess(guess.token_id, guess.confidence, f"hinted {guess.kind}")
-
-
-def _common_length(first: list[int], second: list[int]) -> int:
-    """They mostly differ only near the end, and a comparison of slices runs in C."""
-    end = min(len(first), len(second))
-    begin = max(0, end - _NEAR_TOKENS)
-    if first[:begin] != second[:begin]:
-        begin = 0
-    return next((at for at in range(begin, end) if first[at] != second[at]), end)
 
 
 def _ints(values: Iterable[int]) -> IntArray:
