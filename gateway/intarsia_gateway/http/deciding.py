@@ -16,7 +16,7 @@ from intarsia.wire.statuses import ErrorBody
 from intarsia_gateway.context import Gateway
 from intarsia_gateway.http.bodies import Body, off_loop_if_large
 from intarsia_gateway.http.job_replies import GroupReply
-from intarsia_gateway.http.submitting import Accepted, cancel_jobs, join_trace
+from intarsia_gateway.http.submitting import Accepted, cancel_jobs, make_ready
 
 
 class Asked(Protocol):
@@ -35,9 +35,7 @@ async def decide(gateway: Gateway, request: Request, body: Body, asked: Asked, e
     questions, jobs, size = await off_loop_if_large(work, lambda: _jobs(asked, gateway.settings, model))
     body.reserve(size)
     for submission in jobs:
-        submission.job.leaves_no_prefix = body.leaves_no_prefix
-        gateway.catalog.check_images(submission.job)
-        join_trace(submission, request)
+        make_ready(gateway, request, body, submission)
     try:
         job_ids = await gateway.queue.submit_group(jobs)
     except IntarsiaError:  # a full queue may have taken some

@@ -54,9 +54,7 @@ async def submit(
     model = await gateway.catalog.resolve(model_name)
     files = await gateway.files.read_attachments(file_ids, body.reserve)
     submission = await off_loop_if_large(body.size, lambda: build(model, files))
-    submission.job.leaves_no_prefix = body.leaves_no_prefix
-    gateway.catalog.check_images(submission.job)
-    join_trace(submission, request)
+    make_ready(gateway, request, body, submission)
     job_id = await gateway.queue.submit(submission, key, durable=key is not None)
     tracing.annotate({"intarsia.job_id": job_id})
     if must_exist and job_id == submission.job.id:
@@ -91,6 +89,13 @@ async def cancel_jobs(gateway: Gateway, job_ids: Iterable[str]) -> None:
         for job_id in job_ids:
             with suppress(NotFound):
                 await gateway.queue.cancel(job_id, durable=False)
+
+
+def make_ready(gateway: Gateway, request: Request, body: Body, submission: Submission) -> None:
+    """What every job that a dialect has built needs before it is queued."""
+    submission.job.leaves_no_prefix = body.leaves_no_prefix
+    gateway.catalog.check_images(submission.job)
+    join_trace(submission, request)
 
 
 def join_trace(submission: Submission, request: Request) -> None:
