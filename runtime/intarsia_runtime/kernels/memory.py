@@ -59,8 +59,14 @@ def _arrays(memory: mmap.mmap, layout: Layout) -> dict[str, NDArray[Any]]:
 
 @contextmanager
 def create_arrays(path: Path, layout: Layout) -> Iterator[dict[str, NDArray[Any]]]:
-    """Zeroed arrays that are kept in a new file."""
-    with path.open("w+b") as file:
+    """Zeroed arrays that are kept in a new file.
+
+    BLAS has one thread while they are filled. More would add in another order, and so round some weights
+    differently on a machine with more cores.
+    """
+    from threadpoolctl import threadpool_limits
+
+    with threadpool_limits(1), path.open("w+b") as file:
         size = _offsets(layout)[-1]
         file.truncate(size)
         if hasattr(os, "posix_fallocate"):  # a full disk is then an error rather than a signal

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from threadpoolctl import threadpool_limits
 
 from intarsia.errors import ConfigError
 from intarsia.settings import Settings
@@ -21,7 +22,7 @@ from intarsia_runtime.models.tower_layers import describe_tower
 from intarsia_vision.encoders import ENCODERS, open_encoder
 from intarsia_vision.encoders.base import sample_pixels, stack_inputs
 from intarsia_vision.encoders.checks import REFERENCE, self_check
-from intarsia_vision.encoders.native import NativeEncoder
+from intarsia_vision.encoders.native import NativeEncoder, packing
 from intarsia_vision.encoders.native.numpy_tower import NumpyTower
 from intarsia_vision.encoders.native.pieces import piece_of
 from testbed.tiny_models import FAMILIES, tiny_checkpoint
@@ -105,6 +106,16 @@ def test_ragged_shapes_match_torch_whatever_the_threads_the_earlier_pieces_and_t
         expected = torch_tower(family)(piece)
         for actual in (embedding, *(other.run(piece) for other in others)):
             assert worst_row_error(actual, expected) < DISTANCE
+
+
+def test_the_packed_weights_are_the_same_on_any_number_of_cores(tmp_path):
+    wide = tiny_checkpoint("idefics3", vision={"hidden_size": 256, "intermediate_size": 4096})
+    family, files = load_family(Settings(model=str(wide))), set()
+    for threads in (1, 2, 3):
+        with threadpool_limits(threads):
+            packing.build(tmp_path, family, describe_tower(family), is_short=False)
+        files.add((tmp_path / "weights.bin").read_bytes())
+    assert len(files) == 1
 
 
 def test_two_frames_of_a_patch_have_their_own_weights():

@@ -44,14 +44,11 @@ class Sample:
 
 def with_reference(parts: Iterable[Part], spec: DecoderSpec, folder: Path) -> Iterator[Part]:
     """The same parts. After the last, `folder` has the reference."""
-    from threadpoolctl import threadpool_limits
-
     reference = _Reference(spec)
-    with threadpool_limits(1):  # BLAS's idle threads would spin on the packer's cores
-        for part in parts:
-            reference.take(*part)
-            yield part
-        reference.save(folder / REFERENCE)
+    for part in parts:
+        reference.take(*part)
+        yield part
+    reference.save(folder / REFERENCE)
 
 
 class _Reference:
