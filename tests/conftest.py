@@ -1,5 +1,6 @@
 import logging
 import os
+import signal
 import sys
 import tempfile
 from collections import Counter
@@ -27,6 +28,9 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 # The tensors here are small, and idle threads of Torch and NumPy spin on cores that other tests need.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# A shell's `&` has Ctrl-C ignored, which the commands that tests interrupt would inherit.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_configure(config):

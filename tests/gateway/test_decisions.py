@@ -8,8 +8,8 @@ import openai
 import pytest
 
 from intarsia.jobs.decisions import Question, confidence
-from testbed.stack import Stack
 from tests.gateway.calls import file_of, openai_client, picture
+from tests.reliability.rig import Rig
 
 PHOTO = file_of(picture(7))
 IMAGE = {"type": "input_image", "image_url": "data:image/png;base64," + base64.b64encode(PHOTO).decode()}
@@ -88,13 +88,18 @@ def test_ollama_gets_its_own_kind_of_error(ollama_client):
 def test_a_killed_worker_changes_no_probability():
     asked = {"model": "m", "input": "x", "questions": [choice_of(*(f"{n} ab" * 30 for n in range(10)))] * 20}
     with (
-        Stack(encoders=0, gateways=1, lease_seconds=1) as stack,
+        Rig(encoders=0, gateways=1, max_step_tokens=512) as stack,
         openai_client(stack.gateways[0]) as client,
         ThreadPoolExecutor(1) as thread,
     ):
+        (worker,) = stack.workers
+        worker.set_fault(action="freeze", tokens=20)
         reply = thread.submit(client.decisions.create, **asked)
+        worker.wait_for_strikes()
         stack.wait_for_metric("intarsia_generated_tokens_total", 1)
-        stack.workers[0].restart()
+        worker.kill()
+        worker.lift_fault()
+        worker.restart()
         answers = reply.result(120).answers
         assert stack.wait_for_metric("intarsia_resumptions_total", 1)
     assert all(answer.confidence == pytest.approx(answers[0].confidence, abs=1e-3) for answer in answers)

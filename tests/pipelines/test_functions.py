@@ -82,8 +82,7 @@ def test_closing_cancels_the_rest_and_the_same_call_resumes(worker):
 
 @pytest.mark.parametrize(("ending", "status"), [("input()", 0), ("list(results)", -signal.SIGINT)])
 def test_a_program_that_ends_or_gets_ctrl_c_leaves_no_job_running(worker, ending, status):
-    code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"  # `&` has it ignored
-    code += "; import intarsia_pipelines as p; results = p.convert('papers', 'out', read='model')"
+    code = "import intarsia_pipelines as p; results = p.convert('papers', 'out', read='model')"
     code += f"; print(next(results)); {ending}"
     pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
     with subprocess.Popen([sys.executable, "-uc", code], **pipes) as program:

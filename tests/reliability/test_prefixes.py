@@ -63,6 +63,7 @@ def test_a_prefix_outlives_a_kill_and_damage_and_reaches_another_machine(rig, cl
     assert is_served_by_the_stores()  # with that entry from Redis
     assert rig.wait_for_metric("intarsia_prefix_faults_total", 1, store="disk", cause="damaged") == 1
     wait_until(damaged.exists)
+    rig.wait_for_metric("intarsia_prefix_loaded_tokens_total", num_runs(first) * RUN)  # a kill would lose it
 
     rig.cache.pause()
     try:

@@ -6,11 +6,24 @@ import pytest
 from playwright.sync_api import expect
 
 from intarsia.v1.common_pb2 import DETAIL_LOW
+from testbed.redis_server import wait_until
 from testbed.videos import numbered_video
 from tests.gateway.playground.steps import CAT, DOG, attach, button, ended, exchange, hand_over, message, send
 from tests.media.samples import FORMATS, quadrants, save
 
 pytestmark = pytest.mark.slow
+
+
+def stored_files(page, count):
+    """Their bytes, once the browser has that many. A file is shown before it is stored."""
+    read = """async () => {
+        const result = (request) => new Promise((done) => (request.onsuccess = () => done(request.result)));
+        const database = await result(indexedDB.open("intarsia-playground"));
+        const records = await result(database.transaction("files").objectStore("files").getAll());
+        database.close();
+        return Promise.all(records.map(async ({blob}) => [...new Uint8Array(await blob.arrayBuffer())]));
+    }"""
+    return wait_until(lambda: len(files := page.evaluate(read)) == count and files, what="the files")
 
 
 def test_a_question_stopped_before_its_first_word_stays_in_the_next_request(page, models):
@@ -122,6 +135,7 @@ def test_a_reload_keeps_the_chat_the_draft_their_files_and_the_settings(page, mo
     button(page, "Link").click()
     page.keyboard.type("http://unfinis")
     message(page).fill("Second")
+    stored_files(page, 2)
     page.reload()
     expect(ended(page)).to_contain_text("Stopped by a reload")
     for name in ("cat.png", "dog.png"):
@@ -139,6 +153,7 @@ def test_a_reload_keeps_the_chat_the_draft_their_files_and_the_settings(page, mo
 def test_a_file_that_the_browser_has_dropped_is_never_left_out_in_silence(page, models):
     attach(page, "cat.png", CAT)
     exchange(page, models, "First")
+    stored_files(page, 1)
     page.evaluate("void indexedDB.deleteDatabase('intarsia-playground')")
     page.reload()
     send(page, "Second")
@@ -148,12 +163,7 @@ def test_a_file_that_the_browser_has_dropped_is_never_left_out_in_silence(page, 
 def test_a_stored_file_cannot_be_read_without_its_tab(page, models):
     attach(page, "cat.png", CAT)
     exchange(page, models, "First")
-    [stored] = page.evaluate("""async () => {
-        const result = (request) => new Promise((done) => (request.onsuccess = () => done(request.result)));
-        const database = await result(indexedDB.open("intarsia-playground"));
-        const records = await result(database.transaction("files").objectStore("files").getAll());
-        return Promise.all(records.map(async ({blob}) => [...new Uint8Array(await blob.arrayBuffer())]));
-    }""")
+    [stored] = stored_files(page, 1)
     assert len(stored) >= len(CAT) and b"PNG" not in bytes(stored[:8]) and CAT[-24:] not in bytes(stored)
 
 

@@ -243,7 +243,7 @@ async def test_a_shelf_that_fails_or_hangs_means_computing(start, folder, monkey
         await ask(engine, TEXT)
         expected = await ask(engine, longer, is_stored=False)
     monkeypatch.setattr(folder, method, fault)
-    monkeypatch.setattr(loading, "GRACE_SECONDS", 0.1 if cause == "slow" else 60)
+    monkeypatch.setattr(loading, "GRACE_SECONDS", {"error": 60, "slow": 2}[cause])
     async with start() as engine:
         for _ in range(2):
             assert (await engine.ask(longer, stored_at=time.time())).tokens == expected.tokens
@@ -257,8 +257,9 @@ async def test_a_shelf_that_fails_or_hangs_means_computing(start, folder, monkey
 async def test_a_stream_gets_a_step_between_any_two_copies(start, monkeypatch):
     monkeypatch.setattr(loading, "BATCH_BYTES", 1)
     for copy in ("read_block", "write_block"):
-        async with start() as engine:
+        async with start(speculative_tokens=0) as engine:
             order, runner = [], engine._stepper.runner
+            runner.step = lambda *given, step=runner.step: time.sleep(0.005) or step(*given)  # a long stream
             for owner, name in ((runner, "step"), (runner.pool, copy)):
                 work = getattr(owner, name)
                 setattr(owner, name, lambda *given, n=name, w=work, o=order: o.append(n) or w(*given))

@@ -83,7 +83,8 @@ async def serve_until(caplog, line, model="a/large"):
             pass
 
     async with asyncio.timeout(120):
-        while line not in caplog.text:
+        # The line that names a drafter comes just before the engine takes it.
+        while line not in caplog.text or ("drafting with" in line and not engine._stepper.planner.model):
             await ask()
             await asyncio.sleep(0.05)
         await asyncio.sleep(0.05)
