@@ -100,7 +100,8 @@ def _write_sentencepiece(folder):
 
 def tiny_gguf(family):
     """The model's file, in fp32. Its projector lies beside it."""
-    folders = {name: original_of(name) for name in (*CONVERTED, *WITH_MTP)}
+    # The converter remembers `--no-mtp`, so those that keep that layer get a process of their own.
+    folders = {name: original_of(name) for name in (WITH_MTP if family in WITH_MTP else CONVERTED)}
     with FileLock(cache_folder() / "gguf.lock"):
         if missing := [name for name, folder in folders.items() if not _place_of(folder).exists()]:
             _convert({name: folders[name] for name in missing})
